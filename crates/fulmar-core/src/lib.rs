@@ -9,6 +9,7 @@ pub mod check;
 mod description;
 mod device;
 mod draft;
+pub mod host;
 mod layout;
 mod matrix;
 mod plan;

@@ -28,7 +28,7 @@ pub struct Job {
     pub prompt_logits: bool,
 }
 
-/// Restricts each next token, as a grammar does. It runs on the engine's thread.
+/// Restricts each next token, as a grammar does. The engine waits for it, on one of its own threads.
 pub trait Constraint: Send {
     /// The tokens that may come next, or `None` for all: bit `id % 32` of word `id / 32` allows one.
     fn allowed(&mut self) -> Result<Option<Arc<[u32]>>, String>;

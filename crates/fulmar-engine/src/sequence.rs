@@ -6,7 +6,7 @@ use crate::{
     EngineError, Finish, Job, Logprobs, Output, Sampled, Settings, cache::Cache, draft::Own,
     pages::Allocators, stream::Outbox,
 };
-use fulmar_core::{PAGE, PageCopy, Phase, Pick, Picked, Seen, Segment, Slots, Token};
+use fulmar_core::{PAGE, PageCopy, Phase, Pick, Picked, Sampling, Seen, Segment, Slots, Token};
 use std::{hash::RandomState, iter::zip, ops::Range, sync::Arc, time::Instant};
 
 /// Prompt rows always run as [`Phase::Prefill`] and generated ones as [`Phase::Decode`], even when
@@ -29,9 +29,11 @@ pub(crate) struct Sequence {
 
     /// Prompt rows reported so far, and those found in the prefix cache; `None` until first admitted.
     reported: Option<(usize, usize)>,
-    /// Empty without penalties.
+    /// The tokens that a penalty changes.
     seen: Vec<Seen>,
     allowed: Mask,
+    /// Whether `allowed` is from before the last token.
+    outdated: bool,
     /// Whether any constraint can be tried on guesses.
     may_guess: bool,
     own: Option<Own>,
@@ -71,14 +73,12 @@ impl Sequence {
             settings.context
         });
         let mut seen = Vec::new();
-        if job.sampling.has_penalties() {
+        if job.sampling.repetition_penalty != 1.0 {
             seen.extend(tokens.iter().map(|&token| Seen { token, generated: 0 }));
             seen.sort_unstable_by_key(|seen| seen.token);
             seen.dedup();
         }
-        let allowed = job.constraint.as_mut().map_or(Ok(None), |constraint| constraint.allowed());
-        let allowed = allowed.map_err(EngineError::Constraint)?;
-        Ok(Self {
+        let mut sequence = Self {
             outbox,
             cache,
             may_guess: job.constraint.as_ref().is_none_or(|constraint| constraint.fork().is_some()),
@@ -92,8 +92,10 @@ impl Sequence {
             pick: 0,
             reported: None,
             seen,
-            allowed,
-        })
+            allowed: None,
+            outdated: true,
+        };
+        sequence.update_mask().map(|()| sequence)
     }
 
     /// The pages per pool that it is about to need, windows aside: its tokens', and room to go on.
@@ -161,7 +163,7 @@ impl Sequence {
         let seen = |row: usize| {
             let mut seen = self.seen.clone();
             let guessed = part.guesses.iter().take((row + 1).saturating_sub(known));
-            guessed.filter_map(known_id).for_each(|id| count(&mut seen, id));
+            guessed.filter_map(known_id).for_each(|id| count(&mut seen, id, &self.job.sampling));
             seen
         };
         let pick = |row: usize| Pick {
@@ -188,12 +190,18 @@ impl Sequence {
         Segment { tokens, picks, slots: Slots { tentative: part.guesses.len(), ..place.slots }, ..place }
     }
 
-    /// Takes the results of a part's picks.
+    /// How many alternatives go with each token's log-probability, if that is wanted.
+    pub fn logprobs(&self) -> Option<usize> {
+        self.job.logprobs
+    }
+
+    /// Takes the results of a part's picks. If it then [needs a mask](Self::needs_mask), it must get one
+    /// before it is offered.
     pub fn commit(
         &mut self,
         memory: &mut Allocators,
         part: &Part,
-        results: &mut [Picked],
+        (results, logprobs): (&mut [Picked], &mut [Option<Logprobs>]),
         at: Instant,
     ) -> Option<Ending> {
         let drafted = part.guesses.len();
@@ -214,26 +222,28 @@ impl Sequence {
             *done = end;
             self.outbox.send(Output::Prompt { done: end, cached: *cached, at });
         }
-        let known = self.tokens.len();
-        for (row, picked) in (end - results.len()..).zip(results) {
+        for (row, (picked, logprobs)) in (end - results.len()..).zip(zip(results, logprobs)) {
             let Some(id) = picked.token else { return Some(Err(EngineError::NoToken)) };
             let generated = row + 1 == self.tokens.len() && self.tokens.len() < self.end;
-            let asked = self.job.logprobs.filter(|_| generated).zip(picked.logits.as_deref());
-            let logprobs = asked.map(|(count, logits)| Logprobs::new(logits, id, count));
             if let Some(logits) = picked.logits.take().filter(|_| self.job.prompt_logits && row < self.prompt)
             {
                 self.outbox.send(Output::Logits(logits));
             }
-            if generated && let Some(ending) = self.push(Sampled { id, logprobs, at }) {
+            if generated && let Some(ending) = self.push(Sampled { id, logprobs: logprobs.take(), at }) {
                 return Some(ending);
             }
         }
-        match self.job.constraint.as_mut().filter(|_| self.tokens.len() > known).map(|rule| rule.allowed()) {
-            Some(Ok(allowed)) => self.allowed = allowed,
-            Some(Err(cause)) => return Some(Err(EngineError::Constraint(cause))),
-            None => {}
-        }
         (end == self.end).then_some(Ok(Finish::Length))
+    }
+
+    pub fn needs_mask(&self) -> bool {
+        self.outdated
+    }
+
+    pub fn update_mask(&mut self) -> Result<(), EngineError> {
+        let allowed = self.job.constraint.as_mut().map_or(Ok(None), |constraint| constraint.allowed());
+        (self.allowed, self.outdated) = (allowed.map_err(EngineError::Constraint)?, false);
+        Ok(())
     }
 
     fn push(&mut self, sampled: Sampled) -> Option<Ending> {
@@ -246,7 +256,8 @@ impl Sequence {
         if self.tokens.len() == self.end {
             return Some(Ok(Finish::Length));
         }
-        count(&mut self.seen, token);
+        count(&mut self.seen, token, &self.job.sampling);
+        self.outdated = self.job.constraint.is_some();
         self.job.constraint.as_mut()?.advance(token).err().map(|cause| Err(EngineError::Constraint(cause)))
     }
 }
@@ -255,11 +266,11 @@ fn known_id(token: &Token) -> Option<u32> {
     if let Token::Known(id) = token { Some(*id) } else { None }
 }
 
-/// Counts a generated token, unless the list is empty because there are no penalties.
-fn count(seen: &mut Vec<Seen>, token: u32) {
+/// Counts a generated token, if there are penalties.
+fn count(seen: &mut Vec<Seen>, token: u32, sampling: &Sampling) {
     match seen.binary_search_by_key(&token, |seen| seen.token) {
         Ok(index) => seen[index].generated += 1,
-        Err(_) if seen.is_empty() => {}
+        Err(_) if !sampling.has_penalties() => {}
         Err(index) => seen.insert(index, Seen { token, generated: 1 }),
     }
 }
