@@ -92,5 +92,10 @@ impl From<TextError> for ApiError {
 }
 
 pub(crate) fn json_response(body: &Value) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+    ([(header::CONTENT_TYPE, "application/json")], json_text(body)).into_response()
+}
+
+/// Quicker than `Display`, which goes through a formatter for every few bytes.
+pub(crate) fn json_text(value: &Value) -> String {
+    serde_json::to_string(value).expect("keys are strings")
 }

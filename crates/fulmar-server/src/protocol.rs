@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-use crate::error::{ApiError, Result, json_response};
+use crate::error::{ApiError, Result, json_response, json_text};
 use crate::fields::Fields;
 use crate::options::Ask;
 use crate::run::{Choice, Run, Update};
@@ -126,14 +126,19 @@ fn event(number: usize, mut value: Value) -> Event {
     }
     match (&value, value["type"].as_str()) {
         (Value::String(text), _) => Event::default().data(text),
-        (_, Some(name)) => Event::default().event(name).data(value.to_string()),
-        (_, None) => Event::default().data(value.to_string()),
+        (_, Some(name)) => Event::default().event(name).data(json_text(&value)),
+        (_, None) => Event::default().data(json_text(&value)),
     }
 }
 
 /// Seconds since 1970.
 pub(crate) fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}
+
+/// An object that takes its values as they are. `json!` would copy each, with all that it holds.
+pub(crate) fn object<const N: usize>(fields: [(&str, Value); N]) -> Value {
+    fields.into_iter().collect()
 }
 
 /// `base` with the fields of `more` added.

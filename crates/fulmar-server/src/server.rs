@@ -93,9 +93,11 @@ impl Server {
         model: Model,
         mut signal: impl AsyncFnMut() -> io::Result<()>,
     ) -> Result<(), ServeError> {
-        // The engine needs the cores. Templates and grammars recurse, so they get room to.
+        // The engine needs cores too. Templates and grammars recurse, so they get room to.
         let runtime = (tokio::runtime::Builder::new_multi_thread().enable_all())
-            .worker_threads(2)
+            .worker_threads(
+                std::thread::available_parallelism().map_or(2, |cores| (cores.get() / 2).clamp(2, 8)),
+            )
             .max_blocking_threads(8)
             .thread_stack_size(32 << 20)
             .build()?;

@@ -8,7 +8,7 @@ use super::envelope::Envelope;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::options::{self, Ask, MAX_LOGPROBS};
-use crate::protocol::{Protocol, merged};
+use crate::protocol::{Protocol, merged, object};
 use crate::run::{Block, Choice, Update};
 
 pub(crate) struct ChatCompletion(Envelope);
@@ -51,7 +51,7 @@ impl Protocol for ChatCompletion {
             if !calls.is_empty() {
                 message["tool_calls"] = calls.into();
             }
-            json!({"message": message, "logprobs": self.logprobs(choice, 0)})
+            object([("message", message), ("logprobs", self.logprobs(choice, 0))])
         })
     }
 
@@ -84,7 +84,7 @@ impl Protocol for ChatCompletion {
             (Update::Delta(piece), _) => (json!({"content": piece}), logprobs()),
             (Update::Open | Update::Close, _) => return Vec::new(),
         };
-        vec![self.0.chunk(choice.index, &choice.summary, json!({"delta": delta, "logprobs": logprobs}))]
+        vec![self.0.chunk(choice.index, &choice.summary, object([("delta", delta), ("logprobs", logprobs)]))]
     }
 
     fn end(&self, outcome: &Result<Vec<Choice>>) -> Vec<Value> {
@@ -96,13 +96,17 @@ impl ChatCompletion {
     fn logprobs(&self, choice: &Choice, from: usize) -> Value {
         let entry = |token: u32, logprob: f32| {
             let bytes = self.0.tokenizer.token_bytes(token);
-            json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
+            object([
+                ("token", String::from_utf8_lossy(bytes).into()),
+                ("logprob", logprob.into()),
+                ("bytes", bytes.into()),
+            ])
         };
         let content = choice.logprobs[from..].iter().map(|(token, logprobs)| {
             let top: Value = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
-            merged(entry(*token, logprobs.chosen), json!({"top_logprobs": top}))
+            merged(entry(*token, logprobs.chosen), object([("top_logprobs", top)]))
         });
-        self.0.has_logprobs.then(|| json!({"content": content.collect::<Value>()})).into()
+        self.0.has_logprobs.then(|| object([("content", content.collect())])).into()
     }
 }
 

@@ -8,7 +8,7 @@ use super::envelope::Envelope;
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::options::{Ask, MAX_LOGPROBS};
-use crate::protocol::Protocol;
+use crate::protocol::{Protocol, object};
 use crate::run::{Choice, Update};
 
 pub(crate) struct Completion {
@@ -57,7 +57,8 @@ impl Protocol for Completion {
 
     fn whole(&self, choices: &[Choice]) -> Value {
         self.envelope.whole(choices, |choice| {
-            json!({"text": self.echo(choice.index).to_owned() + &choice.text(), "logprobs": self.logprobs(choice, 0)})
+            let text = self.echo(choice.index).to_owned() + &choice.text();
+            object([("text", text.into()), ("logprobs", self.logprobs(choice, 0))])
         })
     }
 
@@ -69,7 +70,9 @@ impl Protocol for Completion {
     }
 
     fn update(&self, choice: &Choice, update: Update) -> Vec<Value> {
-        let entry = |text: &str| json!({"text": text, "logprobs": self.logprobs(choice, choice.reported)});
+        let entry = |text: &str| {
+            object([("text", text.into()), ("logprobs", self.logprobs(choice, choice.reported))])
+        };
         match update {
             Update::Delta(piece) => vec![self.envelope.chunk(choice.index, &choice.summary, entry(piece))],
             Update::Done => vec![self.envelope.last_chunk(choice, entry(""))],

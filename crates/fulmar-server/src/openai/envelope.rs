@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::error::Result;
 use crate::fields::Fields;
 use crate::options::{self, Ask, MAX_CHOICES};
-use crate::protocol::{merged, now};
+use crate::protocol::{merged, now, object};
 use crate::run::{Choice, new_id};
 
 pub(super) struct Envelope {
@@ -32,9 +32,9 @@ impl Envelope {
         ask.choices = body.count("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         ask.max_tokens = body.optional("max_completion_tokens")?.or(body.optional("max_tokens")?);
         ask.shape.schema = options::schema(body.object("response_format")?)?;
-        let object = objects[usize::from(ask.stream)];
+        let kind = objects[usize::from(ask.stream)];
         Ok(Self {
-            head: json!({"id": new_id(prefix), "object": object, "created": now(), "model": model.name}),
+            head: json!({"id": new_id(prefix), "object": kind, "created": now(), "model": model.name}),
             tokenizer: model.tokenizer.clone(),
             choices: ask.choices,
             streams_usage: body.object("stream_options")?.flag("include_usage")?,
@@ -49,13 +49,13 @@ impl Envelope {
         let timings = timings(&choices[0].summary);
         merged(
             self.head.clone(),
-            json!({"choices": entries, "usage": self.usage(choices), "timings": timings}),
+            object([("choices", entries.into()), ("usage", self.usage(choices)), ("timings", timings)]),
         )
     }
 
     pub fn chunk(&self, index: usize, summary: &Summary, entry: Value) -> Value {
         let mut chunk = self.head.clone();
-        chunk["choices"] = json!([merged(json!({"index": index, "finish_reason": null}), entry)]);
+        chunk["choices"] = vec![merged(json!({"index": index, "finish_reason": null}), entry)].into();
         if self.streams_timings {
             chunk["timings"] = timings(summary);
         }
