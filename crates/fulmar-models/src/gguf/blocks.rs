@@ -242,6 +242,9 @@ impl Plane {
     /// ORs this plane of one block's `stored` values into the block.
     fn pack(&self, values: &[u8], stored: impl Fn(u8) -> u8, block: &mut [u8]) {
         let Self { at, bits, run, shift } = *self;
+        if (bits, shift) == (8, 0) {
+            return block[at..].iter_mut().zip(values).for_each(|(byte, &value)| *byte = stored(value));
+        }
         for (bytes, values) in block[at..].chunks_mut(run).zip(values.chunks(run * 8 / bits)) {
             for (field, values) in values.chunks(run).enumerate() {
                 for (byte, &value) in bytes.iter_mut().zip(values) {

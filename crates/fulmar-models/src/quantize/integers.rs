@@ -5,23 +5,29 @@
 //! try the steps nearby too, since new codes can absorb much of that error.
 
 use super::{byte, extreme, inverse, largest, nearest};
-use fulmar_core::{Code, Nesting, Quant, Row};
+use fulmar_core::{Code, Nesting, Quant, Row, host::vectorised};
 use std::array;
 
 /// Grids that a search tries. They run side by side in vector lanes, so a search is one pass.
 const TRIES: usize = 16;
 type Tries = [f32; TRIES];
 
+#[inline(always)]
 pub(super) fn encode(quant: Quant, weights: &[f32], out: &mut Row) {
     let Code::Int { bits, zero } = quant.code else { unreachable!("the caller chose integer codes") };
     let (low, high) = (-f32::from(zero), f32::from((1u16 << bits) - 1) - f32::from(zero));
     let group = |weights| Group { weights, low, high };
     let stored = |value| quant.scale.from_bits(quant.scale.to_bits(value));
-    let search = |weights| match (bits, quant.offset) {
-        // Eight bits lose too little for a search to repay its time.
-        (8, _) => Grid { scale: largest(weights) / high, offset: 0.0 },
-        (_, false) => group(weights).search_symmetric(),
-        (_, true) => group(weights).search_affine(),
+    let search = |weights| {
+        vectorised(
+            #[inline(always)]
+            || match (bits, quant.offset) {
+                // Eight bits lose too little for a search to repay its time.
+                (8, _) => Grid { scale: largest(weights) / high, offset: 0.0 },
+                (_, false) => group(weights).search_symmetric(),
+                (_, true) => group(weights).search_affine(),
+            },
+        )
     };
     if let Some(nesting) = quant.nesting {
         for (block, weights) in weights.chunks(Nesting::BLOCK).enumerate() {
@@ -81,6 +87,7 @@ impl Steps {
     }
 
     /// The scale step and offset step, around the ideal ones, that lose least.
+    #[inline(always)]
     fn choose(&self, group: &Group, ideal: Grid) -> (f32, f32) {
         let around = |value: f32, unit: f32, index: usize, count: usize| {
             nearest(value * inverse(unit) + index as f32 - (count - 1) as f32 / 2.0, self.low, self.high)
@@ -122,6 +129,7 @@ struct Sums {
 
 impl Group<'_> {
     /// Puts the largest weight at or near the lowest code, which is the one furthest from zero.
+    #[inline(always)]
     fn search_symmetric(&self) -> Grid {
         let (extreme, spacing) = (extreme(self.weights), 0.125 - self.low / 128.0);
         let grid = |i| Grid { scale: extreme / (self.low - 1.0 + i as f32 * spacing), offset: 0.0 };
@@ -131,6 +139,7 @@ impl Group<'_> {
     }
 
     /// Lets each end of the weights' range overhang the codes, or fall short, by part of a step.
+    #[inline(always)]
     fn search_affine(&self) -> Grid {
         const OVERHANGS: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
         let lowest = self.weights.iter().fold(0.0, |lowest, &x| if x < lowest { x } else { lowest });
@@ -144,6 +153,7 @@ impl Group<'_> {
         fitted[sums.best(&fitted)]
     }
 
+    #[inline(always)]
     fn round(&self, grids: &[Grid; TRIES]) -> Sums {
         let (inverses, offsets) = (grids.map(|grid| inverse(grid.scale)), grids.map(|grid| grid.offset));
         // Errors in large weights harm a model more than equal errors in small ones.
@@ -182,6 +192,7 @@ impl Sums {
     }
 
     /// The try whose codes, on its grid here, have the least weighted squared error.
+    #[inline(always)]
     fn best(&self, grids: &[Grid; TRIES]) -> usize {
         // A term that is the same for every try is left out.
         let errors: Tries = array::from_fn(|i| {

@@ -7,7 +7,7 @@ mod integers;
 mod swap;
 
 pub use format::Format;
-use fulmar_core::{Code, Layout, Matrix, Quant, Row, Source};
+use fulmar_core::{Code, Layout, Matrix, Quant, Row, Source, host::vectorised};
 use std::ops::Range;
 pub(crate) use swap::Swap;
 
@@ -25,14 +25,20 @@ impl Source for Quantised {
     fn read(&self, row: usize, out: &mut Row) {
         let weights = self.original.row(row);
         let quant = self.quant;
-        match quant.code {
-            Code::Int { .. } => integers::encode(quant, &weights, out),
-            Code::Gf4 => floats::encode_gf4(&weights, out),
-            Code::E4m3 => floats::encode_e4m3(&weights, out),
-            Code::E5m2 | Code::Table(_) => unreachable!("no format asks for it"),
-        }
+        let finite = vectorised(
+            #[inline(always)]
+            || {
+                match quant.code {
+                    Code::Int { .. } => integers::encode(quant, &weights, out),
+                    Code::Gf4 => floats::encode_gf4(&weights, out),
+                    Code::E4m3 => floats::encode_e4m3(&weights, out),
+                    Code::E5m2 | Code::Table(_) => unreachable!("no format asks for it"),
+                }
+                largest(&weights).is_finite()
+            },
+        );
         // Rounding must not hide a broken weight: non-finite logits are reported, wrong ones are not.
-        if !largest(&weights).is_finite() {
+        if !finite {
             out.scales.fill(f32::NAN);
         }
     }
