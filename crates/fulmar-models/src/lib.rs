@@ -81,21 +81,24 @@ pub fn load(spec: &str, options: &Options, progress: &dyn Fn(Download)) -> Resul
     }
 }
 
-/// As [`load`], but `spec` may also name a DFlash drafter, which must have been made for `target`.
+/// As [`load`], but `spec` may also name a DFlash drafter, which must have been made for `target`. Such a
+/// drafter is quantised to `usual` unless the options say otherwise.
 pub fn load_draft(
     spec: &str,
     target: &Description,
     options: &Options,
+    usual: Option<Format>,
     progress: &dyn Fn(Download),
 ) -> Result<Draft, Error> {
+    let own = Options { quantize: options.quantize.or(usual), ..*options };
     let model = match find(spec, Some(target), progress)? {
-        Found::Synthetic(preset) => match synthetic::load_drafter(preset, target, options)? {
+        Found::Synthetic(preset) => match synthetic::load_drafter(preset, target, &own)? {
             Some(drafter) => return Ok(Draft::Drafter(drafter)),
             None => synthetic::load(preset, options)?,
         },
-        Found::Files { path, id } => match checkpoint::load_drafter(&path, target, options)? {
+        Found::Files { path, id } => match checkpoint::load_drafter(&path, target, &own)? {
             Some(mut drafter) => {
-                Swap::new(options.quantize, &quantize::rounded).drafter(&mut drafter);
+                Swap::new(own.quantize, &quantize::rounded).drafter(&mut drafter);
                 return Ok(Draft::Drafter(drafter));
             }
             None => load_files(&path, id, options)?,

@@ -9,7 +9,7 @@ use std::{fs, path::Path};
 fn draft(spec: impl AsRef<Path>, target: &Description, quantize: Option<Format>) -> Result<Draft, Error> {
     let options = Options { quantize, ..Options::default() };
     let spec = spec.as_ref().to_str().unwrap();
-    fulmar_models::load_draft(spec, target, &options, &|_| panic!("nothing is downloaded"))
+    fulmar_models::load_draft(spec, target, &options, None, &|_| panic!("nothing is downloaded"))
 }
 
 fn block(draft: Result<Draft, Error>) -> BlockDrafter {

@@ -2,7 +2,7 @@
 
 use crate::DeviceChoice;
 use fulmar_bench::tune::Store;
-use fulmar_core::{Device, DeviceError, probe::Choices};
+use fulmar_core::{Device, DeviceError};
 use fulmar_cpu::Cpu;
 use gpu::{best, named};
 use std::path::PathBuf;
@@ -27,12 +27,6 @@ pub fn open_device(
 pub fn tuning_store(device: &dyn Device) -> Option<Store> {
     let named = std::env::var_os("FULMAR_CACHE").map(PathBuf::from);
     Store::new(&named.or_else(|| Some(dirs::cache_dir()?.join("fulmar")))?.join("tuning"), device)
-}
-
-/// The saved choices, or none. `note` is told why a profile is ignored.
-#[doc(hidden)]
-pub fn tuned_choices(device: &dyn Device, note: &dyn Fn(&str)) -> Choices {
-    tuning_store(device).and_then(|store| store.read().map_err(|text| note(&text)).ok()).unwrap_or_default()
 }
 
 #[cfg(feature = "gpu")]

@@ -20,7 +20,7 @@ mod load;
 mod options;
 mod perplexity;
 
-pub use device::{open_device, tuned_choices, tuning_store};
+pub use device::{open_device, tuning_store};
 pub use error::Error;
 pub use fulmar_core::{CacheFormat, Device, DeviceInfo, Sampling, attention};
 pub use fulmar_engine::{Canceller, Constraint, EngineError, Finish, Logprobs, Sampled, Stats};

@@ -1,7 +1,7 @@
 //! From a model's name to a running engine.
 
-use crate::{DeviceChoice, Draft, Error, Model, Options, device::tuned_choices, open_device};
-use fulmar_core::{Device, Drafter, Executor, Layout, LoadOptions};
+use crate::{DeviceChoice, Draft, Error, Model, Options, open_device, tuning_store};
+use fulmar_core::{Device, Drafter, Executor, Layout, LoadOptions, probe::Choices};
 use fulmar_engine::{Engine, EngineError, Settings, draft::DraftModel, lower_with};
 use fulmar_models::{Download, Format};
 use fulmar_runtime::Drafting;
@@ -17,6 +17,8 @@ pub fn load(model: &str, options: &Options) -> Result<Model, Error> {
 pub struct Loader<'a> {
     report: &'a (dyn Fn(Loading) + Sync),
     device: Option<(DeviceKey, Box<dyn Device>)>,
+    /// That device's tuning profile, once it has been read.
+    choices: Option<Choices>,
     /// Whether to use what `fulmar tune` has found for the device.
     pub tuned: bool,
 }
@@ -49,7 +51,7 @@ struct Placed {
 
 impl<'a> Loader<'a> {
     pub fn new(report: &'a (dyn Fn(Loading) + Sync)) -> Self {
-        Self { report, device: None, tuned: true }
+        Self { report, device: None, choices: None, tuned: true }
     }
 
     /// The device that these options choose.
@@ -58,6 +60,7 @@ impl<'a> Loader<'a> {
         let device = match self.device.take() {
             Some((opened, device)) if opened == key => device,
             _ => {
+                self.choices = None;
                 let mut notes = Vec::new();
                 let device = open_device(options.device, options.threads, &mut notes);
                 notes.iter().for_each(|note| (self.report)(Loading::Note(note)));
@@ -65,6 +68,20 @@ impl<'a> Loader<'a> {
             }
         };
         Ok(&*self.device.insert((key, device)).1)
+    }
+
+    /// What `fulmar tune` has found for that device, if it is to be used.
+    #[doc(hidden)]
+    pub fn choices(&mut self, options: &Options) -> Result<Choices, Error> {
+        self.device(options)?;
+        let Some((_, device)) = self.device.as_ref().filter(|_| self.tuned) else {
+            return Ok(Choices::new());
+        };
+        let read = || {
+            let saved = tuning_store(&**device)?.read();
+            saved.map_err(|note| (self.report)(Loading::Note(&note))).ok()
+        };
+        Ok(self.choices.get_or_insert_with(|| read().unwrap_or_default()).clone())
     }
 
     /// Finds or downloads a model's files and checks them, without reading its weights.
@@ -83,29 +100,17 @@ impl<'a> Loader<'a> {
         target: &fulmar_models::Model,
         options: &Options,
     ) -> Result<fulmar_models::Draft, Error> {
-        let read = |quantize| {
-            let options = fulmar_models::Options { context: options.context, quantize };
-            fulmar_models::load_draft(name, &target.description, &options, &|download| {
-                self.downloading(download)
-            })
-        };
+        let options = fulmar_models::Options { context: options.context, quantize: options.draft_quantize };
         let quantised = matches!(target.description.head.layout, Layout::Quant(_));
-        Ok(match read(options.draft_quantize)? {
-            fulmar_models::Draft::Drafter(_) if options.draft_quantize.is_none() => {
-                read(Some(if quantised { Format::Q4_K_M } else { Format::Q8_0 }))?
-            }
-            draft => draft,
-        })
+        let usual = Some(if quantised { Format::Q4_K_M } else { Format::Q8_0 });
+        let progress = |download: Download| self.downloading(download);
+        Ok(fulmar_models::load_draft(name, &target.description, &options, usual, &progress)?)
     }
 
     pub fn load(&mut self, model: &str, options: &Options) -> Result<Model, Error> {
         options.check_draft()?;
         let files = self.read(model, options)?;
-        let longest = files.description.context;
-        let context = options.context.unwrap_or(longest);
-        if context > longest {
-            return Err(Error::ContextTooLong { model: files.name, context, longest });
-        }
+        let context = options.context_within(&files)?.unwrap_or(files.description.context);
         // The draft model goes first, so that the main one sizes its cache by what is left.
         let (mut draft, mut drafter) = (None, files.drafter.clone().filter(|_| options.draft == Draft::Auto));
         if let Draft::Model(name) = &options.draft {
@@ -168,10 +173,11 @@ impl<'a> Loader<'a> {
             let parse = move || source.map_or_else(numbered, Tokenizer::new);
             let tokenizer =
                 thread::Builder::new().spawn_scoped(scope, parse).map_err(|_| EngineError::NoThread)?;
-            let mut load = LoadOptions { cache: options.kv_cache, ..LoadOptions::new(context) };
-            if self.tuned {
-                load.choices = tuned_choices(self.device(options)?, &|note| report(Loading::Note(note)));
-            }
+            let load = LoadOptions {
+                cache: options.kv_cache,
+                choices: self.choices(options)?,
+                ..LoadOptions::new(context)
+            };
             let progress = |done, total| report(Loading::Weights { done, total });
             let executor = self.device(options)?.load(&plan, &load, &progress)?;
             let tokenizer = tokenizer.join().unwrap_or_else(|panic| resume_unwind(panic))?;

@@ -32,6 +32,17 @@ pub struct Options {
 }
 
 impl Options {
+    /// The context that was asked for, unless it is longer than the model's.
+    #[doc(hidden)]
+    pub fn context_within(&self, files: &fulmar_models::Model) -> Result<Option<usize>, Error> {
+        match (self.context, files.description.context) {
+            (Some(context), longest) if context > longest => {
+                Err(Error::ContextTooLong { model: files.name.clone(), context, longest })
+            }
+            (context, _) => Ok(context),
+        }
+    }
+
     /// Refuses what drafting would ignore.
     pub(crate) fn check_draft(&self) -> Result<(), Error> {
         match self.draft_length {

@@ -1,6 +1,6 @@
 //! The command as a user runs it, on a tiny synthetic model whose tokens are bytes.
 
-use crate::fixtures;
+use crate::{fixtures, signal};
 use fulmar::{DeviceChoice, Options, Request};
 use serde_json::{Value, json};
 use std::{
@@ -23,13 +23,6 @@ fn fulmar(line: &str, more: &[&Path], input: &[u8]) -> Output {
     let mut child = start(line, more);
     // A command that fails early does not read its input.
     let _ = child.stdin.take().unwrap().write_all(input);
-    child.wait_with_output().unwrap()
-}
-
-fn signal(name: &str, child: Child) -> Output {
-    assert!(
-        Command::new("sh").arg("-c").arg(format!("kill -{name} {}", child.id())).status().unwrap().success()
-    );
     child.wait_with_output().unwrap()
 }
 

@@ -25,7 +25,7 @@ impl Fixture {
         let target = if name.starts_with("heads") { path.clone() } else { path.with_file_name("target") };
         let target = fulmar_models::load(target.to_str().unwrap(), &options, &|_| ()).unwrap();
         let drafter = target.drafter.unwrap_or_else(|| {
-            match fulmar_models::load_draft(spec, &target.description, &options, &|_| ()).unwrap() {
+            match fulmar_models::load_draft(spec, &target.description, &options, None, &|_| ()).unwrap() {
                 fulmar_models::Draft::Drafter(drafter) => drafter,
                 fulmar_models::Draft::Model(_) => panic!("{name} is no drafter"),
             }

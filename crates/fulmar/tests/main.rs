@@ -6,7 +6,10 @@ mod fixtures;
 mod tune;
 
 use fulmar::Device;
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    process::{Child, Command, Output},
+};
 
 /// The CPU, and every GPU path that works here and is worth trying on this model.
 #[cfg_attr(not(feature = "gpu"), allow(unused_variables))]
@@ -38,6 +41,13 @@ fn devices(model: &str) -> Vec<Box<dyn Device>> {
     #[cfg(not(feature = "gpu"))]
     let gpus = [];
     [cpu].into_iter().chain(gpus).collect()
+}
+
+fn signal(name: &str, child: Child) -> Output {
+    assert!(
+        Command::new("sh").arg("-c").arg(format!("kill -{name} {}", child.id())).status().unwrap().success()
+    );
+    child.wait_with_output().unwrap()
 }
 
 fn fixtures() -> PathBuf {

@@ -306,10 +306,7 @@ fn ctrl_c_ends_the_search_with_a_report_and_a_profile() {
     let mut tune = command("tune synthetic:tiny --budget 1h", folder.path());
     let mut child = tune.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     BufReader::new(child.stderr.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
-    assert!(
-        Command::new("sh").arg("-c").arg(format!("kill -INT {}", child.id())).status().unwrap().success()
-    );
-    let output = child.wait_with_output().unwrap();
+    let output = crate::signal("INT", child);
     let report = object(&output);
     assert_eq!((output.status.code(), &report["interrupted"]), (Some(130), &true.into()));
     let profile: Value =

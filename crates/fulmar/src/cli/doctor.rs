@@ -6,7 +6,7 @@ use super::{
     terminal::{note, print_line},
 };
 use clap::ValueEnum;
-use fulmar::{Device, DeviceChoice, Draft, Format, Options, Sampling, open_device};
+use fulmar::{DeviceChoice, Draft, Format, Loader, Loading, Options, Sampling};
 use fulmar_bench::{Case, Timer};
 use fulmar_core::check;
 use serde::Serialize;
@@ -74,13 +74,11 @@ impl Doctor {
         }
         let mut reports = Vec::new();
         for choice in choices {
-            let mut notes = Vec::new();
-            let state = match open_device(choice, self.device.threads, &mut notes) {
-                Ok(device) => State::Found(self.examine(choice, &*device)),
+            let state = match self.examine(choice) {
+                Ok(found) => State::Found(found),
                 Err(error) if choice == self.device.device => return Err(error.into()),
                 Err(error) => State::Unavailable { unavailable: error.to_string() },
             };
-            notes.iter().for_each(|text| note(format_args!("note: {text}")));
             let backend = choice.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default();
             let report = Report { backend, state };
             if !self.json {
@@ -104,7 +102,19 @@ impl Doctor {
         }
     }
 
-    fn examine(&self, choice: DeviceChoice, device: &dyn Device) -> Found {
+    fn examine(&self, choice: DeviceChoice) -> Result<Found, fulmar::Error> {
+        let options = Options {
+            device: choice,
+            threads: self.device.threads,
+            context: Some(CASE.length()),
+            ..Draft::Off.into()
+        };
+        let mut loader = Loader::new(&|loading| {
+            if let Loading::Note(text) = loading {
+                note(format_args!("note: {text}"));
+            }
+        });
+        let device = loader.device(&options)?;
         let cases = if self.full { check::all() } else { check::quick() };
         let (checks, mut failures) = (cases.len(), check::failures(device, cases));
         let bandwidth = device.bandwidth().map_err(|error| failures.push(format!("bandwidth: {error}")));
@@ -112,18 +122,11 @@ impl Doctor {
         let timed =
             [("bf16", None), ("q4_k_m", Some(Format::Q4_K_M))].into_iter().filter(|_| self.full && !software);
         let time = |(weights, quantize)| {
-            let options = Options {
-                device: choice,
-                threads: self.device.threads,
-                quantize,
-                context: Some(CASE.length()),
-                ..Draft::Off.into()
-            };
-            speed(weights, &options)
+            speed(&mut loader, weights, &Options { quantize, ..options.clone() })
                 .map_err(|error| failures.push(format!("{TIMED} in {weights}: {error}")))
                 .ok()
         };
-        Found {
+        Ok(Found {
             speeds: timed.filter_map(time).collect(),
             name,
             kernels,
@@ -131,12 +134,16 @@ impl Doctor {
             checks,
             failures,
             bandwidth_gb_per_sec: bandwidth.ok().map(|b| b / 1e9),
-        }
+        })
     }
 }
 
-fn speed(weights: &'static str, options: &Options) -> Result<Speed, Box<dyn std::error::Error>> {
-    let model = fulmar::load(TIMED, options)?;
+fn speed(
+    loader: &mut Loader,
+    weights: &'static str,
+    options: &Options,
+) -> Result<Speed, Box<dyn std::error::Error>> {
+    let model = loader.load(TIMED, options)?;
     let timings = Timer::new(&model, Sampling::default(), f64::NAN).measure(CASE, 3)?.timings;
     let [prefill_tokens_per_sec, decode_tokens_per_sec] =
         [timings.prefill_tokens_per_sec, timings.decode_tokens_per_sec].map(Option::unwrap_or_default);

@@ -1,7 +1,7 @@
 //! A model on a device with no engine, for commands that run their own steps.
 
 use super::{Outcome, progress::Progress};
-use fulmar::{Device, Error, Loading, Options};
+use fulmar::{Device, Loading, Options};
 use fulmar_bench::tune::CONTEXT;
 use fulmar_core::{Executor, LoadOptions, Plan, probe::Choices};
 
@@ -18,16 +18,9 @@ impl Placed {
         options: &Options,
         choices: Choices,
     ) -> Outcome<Self> {
-        let longest = files.description.context;
-        if let Some(context) = options.context.filter(|&context| context > longest) {
-            return Err(Error::ContextTooLong { model: files.name.clone(), context, longest }.into());
-        }
+        let context = options.context_within(files)?.unwrap_or(CONTEXT);
         let (plan, bar) = (fulmar_engine::lower(&files.description), Progress::default());
-        let load = LoadOptions {
-            cache: options.kv_cache,
-            choices,
-            ..LoadOptions::new(options.context.unwrap_or(CONTEXT))
-        };
+        let load = LoadOptions { cache: options.kv_cache, choices, ..LoadOptions::new(context) };
         let executor =
             device.load(&plan, &load, &|done, total| bar.loading(Loading::Weights { done, total }))?;
         Ok(Self { plan, executor })

@@ -1,12 +1,7 @@
 //! `fulmar bench --profile`: the cases' steps, operation by operation.
 
 use super::{Bench, announce, percent};
-use crate::cli::{
-    Failure, Outcome,
-    options::with_loader,
-    placed::Placed,
-    terminal::{note, print_line},
-};
+use crate::cli::{Failure, Outcome, options::with_loader, placed::Placed, terminal::print_line};
 use fulmar::{Draft, Options, SamplingOptions};
 use fulmar_bench::{Breakdown, Case, Figures, Profiler, Setup, figure};
 use fulmar_core::{Phase, probe::Load};
@@ -18,11 +13,11 @@ pub fn run(bench: &Bench, cases: &[Case], files: &fulmar_models::Model, options:
         return Err(Failure::Usage(message.into()));
     }
     with_loader(|loader| {
+        let (choices, kernels) = (bench.side.choices(loader)?, bench.side.kernels(loader)?);
         let device = loader.device(options)?;
         let (info, bandwidth) = (device.info(), device.bandwidth()?);
-        let choices = bench.side.choices(device, &|text| note(format_args!("note: {text}")));
         let mut setup = Setup::on(&info, &files.name, bench.side.spelled());
-        (setup.kernels, setup.bandwidth_gb_per_sec) = (bench.side.kernels(device), Some(bandwidth / 1e9));
+        (setup.kernels, setup.bandwidth_gb_per_sec) = (kernels, Some(bandwidth / 1e9));
         let Placed { plan, mut executor } = Placed::new(device, files, options, choices)?;
         announce(&setup);
 

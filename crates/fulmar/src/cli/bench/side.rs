@@ -5,7 +5,7 @@ use crate::cli::{
     options::{DraftArgs, ModelArgs},
 };
 use clap::Parser;
-use fulmar::{Device, Draft, Loader, Model, Options, SamplingOptions, attention::Variant, tuned_choices};
+use fulmar::{Draft, Loader, Model, Options, SamplingOptions, attention::Variant};
 use fulmar_bench::{
     BenchError, Scenario, Setup, Subject, Suite, Work,
     subjects::{Attention, Layer, Local, Remote},
@@ -82,20 +82,22 @@ impl SideArgs {
         format!("{} {}", self.model.spelled(), self.draft.spelled())
     }
 
-    pub fn choices(&self, device: &dyn Device, note: &dyn Fn(&str)) -> Choices {
-        if self.untuned { Choices::new() } else { tuned_choices(device, note) }
+    pub fn choices(&self, loader: &mut Loader) -> Outcome<Choices> {
+        loader.tuned = !self.untuned;
+        Ok(loader.choices(&self.options())?)
     }
 
     /// The device's kernels, and whether a tuning profile has a say in them.
-    pub fn kernels(&self, device: &dyn Device) -> String {
-        let tuned = !self.choices(device, &|_| ()).is_empty();
-        device.info().kernels + if tuned { ", tuning profile" } else { "" }
+    pub fn kernels(&self, loader: &mut Loader) -> Outcome<String> {
+        let tuned = if self.choices(loader)?.is_empty() { "" } else { ", tuning profile" };
+        Ok(loader.device(&self.options())?.info().kernels + tuned)
     }
 
     pub fn load(&self, loader: &mut Loader, options: &Options) -> Outcome<Model> {
-        loader.tuned = !self.untuned;
+        // This also tells the loader whether to use the profile.
+        let kernels = self.kernels(loader)?;
         let mut model = loader.load(&self.model.model, options)?;
-        model.device.kernels = self.kernels(loader.device(options)?);
+        model.device.kernels = kernels;
         Ok(model)
     }
 
@@ -154,11 +156,11 @@ impl SideArgs {
         let tokens_only = !scenarios.iter().any(|scenario| matches!(scenario.work, Work::Chat { .. }));
         let options = Options { tokens_only, ..self.options() };
         let plan = lower(&loader.read(name, &options)?.description);
-        let device = loader.device(&options)?;
+        let (choices, device) = (self.choices(loader)?, loader.device(&options)?);
         // Measured while memory is still free.
         let bandwidth_gb_per_sec = Some(device.bandwidth()? / 1e9);
         let layer = match scenarios.iter().any(|scenario| matches!(scenario.work, Work::Layer { .. })) {
-            true => Layer::load(device, &plan, options.kv_cache, self.choices(device, &|_| ())),
+            true => Layer::load(device, &plan, options.kv_cache, choices),
             false => Err(BenchError::Skipped("no layer was loaded".into())),
         };
         let started = Instant::now();
