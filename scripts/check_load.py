@@ -1,9 +1,9 @@
 """Checks the server under load, on loopback. `replicas` needs `nginx`, and `soak` needs Linux.
 
-    cargo build --release
-    python scripts/check_load.py same|prefix|throughput|replicas|soak [--model MODEL] [-- SERVE OPTIONS]
+    cargo build --release --bins --examples
+    python scripts/check_load.py same|prefix|throughput|features|replicas|soak [--model MODEL] [-- OPTIONS]
 
-Each check prints its figures and exits with 1 if they miss the mark.
+The options go to `fulmar serve`. Each check prints its figures and exits with 1 if they miss the mark.
 """
 
 import argparse
@@ -17,20 +17,45 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from serving import FAILURES, FULMAR, KEY, ROOT, SMOL, Server, chunks, serve, wait_until, whole
+from serving import (
+    FAILURES,
+    FULMAR,
+    INSTANT,
+    KEY,
+    ROOT,
+    SMOL,
+    Server,
+    call,
+    chunks,
+    launch,
+    serve,
+    wait_until,
+    whole,
+)
 
 TINY = "synthetic:tiny"
 WORDS = "the a sea bird flies over cold grey water and rests on cliffs at night while storms pass".split()
 Request = dict[str, Any]
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer", "minimum": 0, "maximum": 150},
+        "kind": {"enum": ["petrel", "gull", "tern"]},
+    },
+    "required": ["name", "age", "kind"],
+    "additionalProperties": False,
+}
 
 
 def prose(chance: random.Random, words: int) -> str:
@@ -99,7 +124,8 @@ def arrivals(url: str, requests: list[Request]) -> list[list[tuple[float, bytes]
     all sockets and parses nothing, so that it keeps up with the fastest server."""
     address, selector = urlsplit(url), selectors.DefaultSelector()
     bodies = [json.dumps(request).encode() for request in requests]
-    head = f"POST /v1/completions HTTP/1.0\r\nhost: {address.netloc}\r\nx-api-key: {KEY}\r\n".encode()
+    path = "/v1/chat/completions" if "messages" in requests[0] else "/v1/completions"
+    head = f"POST {path} HTTP/1.0\r\nhost: {address.netloc}\r\nx-api-key: {KEY}\r\n".encode()
     received: list[list[tuple[float, bytes]]] = [[] for _ in requests]
     connections = [socket.create_connection((address.hostname, address.port)) for _ in requests]
     for number, body in enumerate(bodies):
@@ -135,12 +161,7 @@ def throughput(model: str, options: list[str], arguments: argparse.Namespace) ->
     chance, options = random.Random(1), [*options, "--draft=off", "--context=512"]
 
     def served(url: str, streams: int) -> dict[str, float]:
-        shared = {
-            "max_tokens": 128,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+        shared = {"max_tokens": 128, "ignore_eos": True, **STREAMED}
         requests = [{"prompt": chance.choices(range(256), k=256), **shared} for _ in range(streams)]
         start, own_start = time.perf_counter(), time.process_time()
         received = arrivals(url, requests)
@@ -188,6 +209,84 @@ def throughput(model: str, options: list[str], arguments: argparse.Namespace) ->
             f"({shares[streams]:.1%}), with prefill {total:.1f} and {bench_total:.1f}; client {busy:.0%} busy"
         )
     return shares[1] >= 0.95
+
+
+def feature_requests(tokens: int) -> list[dict[str, Request]]:
+    """Groups of requests that differ from the group's first in one feature. Each names every sampling
+    setting, so that a model's own defaults do not count."""
+    greedy = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, **STREAMED}
+    top_p = {"temperature": 0.8, "top_p": 0.9}
+    penalties = {**top_p, "repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+    short = chat("Describe 100 sea birds in JSON.", tokens, **greedy)
+    long = {"prompt": list(range(300, 2349)), "max_tokens": tokens, "ignore_eos": True, **greedy}
+
+    def listing(items: Any) -> Request:
+        schema = {"type": "array", "items": items, "minItems": tokens}
+        shape = {"type": "json_schema", "json_schema": {"name": "birds", "schema": schema}}
+        return {**short, "ignore_eos": False, "response_format": shape, "reasoning_effort": "none"}
+
+    return [
+        {
+            "greedy": short,
+            "top-p": {**short, **top_p},
+            "top-p, penalties": {**short, **penalties},
+            "logprobs": {**short, "logprobs": True},
+            "logprobs, top 20": {**short, "logprobs": True, "top_logprobs": 20},
+            "schema of strings": listing({"type": "string"}),
+            "schema of records": listing(RECORD),
+        },
+        {"2,049 distinct in": long, "+ top-p, penalties": {**long, **penalties}},
+    ]
+
+
+def features(model: str, options: list[str], arguments: argparse.Namespace) -> bool:
+    """What sampling, log-probabilities and schemas cost, from the first request to the last byte. A model
+    of `instant:VOCABULARY` takes no time, which leaves the host's work. Every reply must be whole."""
+    tokens, groups = arguments.tokens, feature_requests(arguments.tokens)
+    seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
+
+    def timed(request: Request, streams: int) -> float:
+        start = time.perf_counter()
+        received = arrivals(server.url, [{**request, "seed": seed} for seed in range(streams)])
+        for stream in received:
+            text = b"".join(data for _, data in stream)
+            assert b'"completion_tokens":%d,' % request["max_tokens"] in text[-1000:], text[-1000:]
+        return max(stream[-1][0] for stream in received) - start
+
+    start, (kind, _, size) = time.perf_counter(), model.partition(":")
+    options = [*options, "--draft=off", "--context=4096"]
+    with launch(INSTANT, size) if kind == "instant" else serve(model, *options) as server:
+        print(f"ready in {time.perf_counter() - start:.2f} s")
+        text = prose(random.Random(1), 250_000)[:1_000_000]
+        for name, content in [("words", text), ("one run", (2 * text.replace(" ", ""))[: len(text)])]:
+            before = time.perf_counter()
+            body = {"messages": [{"role": "user", "content": content}]}
+            with call(f"{server.url}/v1/messages/count_tokens", body) as response:
+                count = json.load(response)["input_tokens"]
+            print(
+                f"{len(content):,} bytes of {name}: {count:,} tokens in {time.perf_counter() - before:.3f} s"
+            )
+        cases = [
+            (*case, streams) for streams in arguments.streams for group in groups for case in group.items()
+        ]
+        # This compiles kernels, indexes the vocabulary and fills the prefix cache.
+        for _, request, streams in cases:
+            timed({**request, "max_tokens": 2}, streams)
+        for name, request, streams in cycle(cases):
+            if seconds[name, streams] and time.perf_counter() - start > (arguments.seconds or 18):
+                break
+            seconds[name, streams].append(timed(request, streams))
+    best = {case: min(runs) for case, runs in seconds.items()}
+    print(f"tokens/s and share of the plain request's, best of {min(map(len, seconds.values()))} or more")
+    print(f"{'streams':<20}" + "".join(f"{streams:>11}{'':6}" for streams in arguments.streams))
+    for group in groups:
+        for name in group:
+            rates = (
+                (n * tokens / best[name, n], best[next(iter(group)), n] / best[name, n])
+                for n in arguments.streams
+            )
+            print(f"{name:<20}" + "".join(f"{rate:>11,.1f}{share:>6.0%}" for rate, share in rates))
+    return True
 
 
 @contextmanager
@@ -279,11 +378,12 @@ def soak(model: str, options: list[str], arguments: argparse.Namespace) -> bool:
                 failures.append(failure)
 
     with serve(model, "--context=1024", f"--cache-mb={arguments.cache_mb}", *options) as server:
-        deadline, megabytes = time.monotonic() + arguments.seconds, []
+        seconds = arguments.seconds or 600
+        deadline, megabytes = time.monotonic() + seconds, []
         with ThreadPoolExecutor(64) as pool:
             clients = pool.map(keep_asking, range(64))
             while time.monotonic() < deadline:
-                time.sleep(arguments.seconds / 100)
+                time.sleep(seconds / 100)
                 status = Path(f"/proc/{server.process.pid}/status").read_text()
                 megabytes.append(int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1024)
             list(clients)
@@ -310,6 +410,7 @@ CHECKS: dict[str, tuple[Callable[[str, list[str], argparse.Namespace], bool], st
     "same": (same, SMOL),
     "prefix": (prefix, SMOL),
     "throughput": (throughput, SMOL),
+    "features": (features, SMOL),
     "replicas": (replicas, TINY),
     "soak": (soak, SMOL),
 }
@@ -319,7 +420,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("check", choices=CHECKS)
     parser.add_argument("--model")
-    parser.add_argument("--seconds", type=float, default=600, help="how long the soak lasts")
+    parser.add_argument("--seconds", type=float, help="how long `soak` (600) or `features` (18) lasts")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 64], help="for `features`")
+    parser.add_argument("--tokens", type=int, default=100, help="in each reply of `features`")
     parser.add_argument(
         "--repeats", type=int, default=3, help="how often `throughput` alternates with `bench`"
     )

@@ -20,6 +20,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Set these to use binaries other than those of `cargo build --release --bins --examples`.
 FULMAR = os.environ.get("FULMAR", str(ROOT / "target/release/fulmar"))
 PARROT = os.environ.get("PARROT", str(ROOT / "target/release/examples/parrot"))
+INSTANT = os.environ.get("INSTANT", str(ROOT / "target/release/examples/instant"))
 # What a refused request or a broken connection raises.
 FAILURES = (OSError, HTTPException)
 WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use fulmar_text::{
-    Chat, ChatTemplate, GgufVocabulary, HubTokenizer, Message, Part, ReplyParser, ReplyShape, Role,
-    Tokenizer, TokenizerSource, ToolCall,
+    Chat, ChatTemplate, GgufVocabulary, Grammars, HubTokenizer, Message, Part, ReplyParser, ReplyShape, Role,
+    TextError, Tokenizer, TokenizerSource, ToolCall,
 };
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -23,6 +23,14 @@ enum Request {
     Converted(PathBuf),
     Gguf(Box<GgufVocabulary>),
     Encode(String),
+    /// Answers with the count of a text's tokens, and the seconds that encoding took.
+    TimeEncode(String),
+    /// Follows `text` through a schema's grammar, and answers with the seconds taken to index the
+    /// vocabulary, to compile, and by each token.
+    TimeMasks {
+        schema: Value,
+        text: String,
+    },
     Prompt(String),
     Decode(Vec<u32>),
     /// Encodes a chat of alternating user and assistant messages.
@@ -48,6 +56,8 @@ fn answer(line: &str, tokenizer: &mut Tokenizer) -> Result<Value, Box<dyn Error>
         }
         Request::Gguf(vocabulary) => TokenizerSource::Gguf(*vocabulary),
         Request::Encode(text) => return Ok(json!(tokenizer.encode(&text)?)),
+        Request::TimeEncode(text) => return Ok(json!(timed(|| Ok(tokenizer.encode(&text)?.len()))?)),
+        Request::TimeMasks { schema, text } => return time_masks(tokenizer, schema, &text),
         Request::Prompt(text) => return Ok(json!(tokenizer.encode_prompt(&text)?)),
         Request::Decode(ids) => return Ok(json!(tokenizer.decode(&ids))),
         Request::Chat(texts) => {
@@ -60,11 +70,23 @@ fn answer(line: &str, tokenizer: &mut Tokenizer) -> Result<Value, Box<dyn Error>
             return Ok(json!(ChatTemplate::new(&template)?.evaluate(&variables)?));
         }
     };
-    let start = Instant::now();
-    let loaded = Tokenizer::new(&source)?;
-    let seconds = start.elapsed().as_secs_f64();
+    let (loaded, seconds) = timed(|| Tokenizer::new(&source))?;
     *tokenizer = loaded;
     Ok(json!(seconds))
+}
+
+fn timed<T>(work: impl FnOnce() -> Result<T, TextError>) -> Result<(T, f64), TextError> {
+    let start = Instant::now();
+    Ok((work()?, start.elapsed().as_secs_f64()))
+}
+
+fn time_masks(tokenizer: &Tokenizer, schema: Value, text: &str) -> Result<Value, Box<dyn Error>> {
+    let shape = ReplyShape { schema: Some(schema), ..ReplyShape::default() };
+    let (grammars, index) = timed(|| Grammars::new(tokenizer, tokenizer.end_tokens()))?;
+    let (mut grammar, compile) = timed(|| grammars.compile(&[], &shape))?;
+    let step = |token| Ok(timed(|| grammar.allowed().and_then(|_| grammar.advance(token)))?.1);
+    let tokens: Result<Vec<f64>, TextError> = tokenizer.encode(text)?.into_iter().map(step).collect();
+    Ok(json!([index, compile, tokens?]))
 }
 
 fn write_and_read(tokenizer: &Tokenizer, tool: Value, arguments: Value) -> Result<Value, Box<dyn Error>> {
