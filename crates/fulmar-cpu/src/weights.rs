@@ -107,7 +107,7 @@ fn read_rows(matrix: &Matrix, pool: &Pool, batch: usize, each: impl Fn(Range<usi
 mod tests {
     use super::*;
     use crate::{Isa, input::Activations, isa::with_simd, memory::Buffer};
-    use fulmar_core::{Code, Float, Layout, Quant, Row, Source};
+    use fulmar_core::{Code, Float, Layout, Quant, Row, Source, random::Random};
 
     const COLS: usize = 256;
     /// Enough for a tile of rows, and one left over.
@@ -123,20 +123,35 @@ mod tests {
         }
     }
 
-    fn product<S: Simd>(s: S, matrix: &Matrix, values: &[f32]) -> Vec<f32> {
-        let (pool, mut buffer, width) = (Pool::new(1), Buffer::default(), packing::STRIP);
+    /// These rows of the first patch, whose width comes second.
+    fn product<S: Simd>(s: S, matrix: &Matrix, values: &[f32], rows: Range<usize>) -> (Vec<f32>, usize) {
+        let (pool, mut buffer) = (Pool::new(1), Buffer::default());
         let weights = Weights::load::<S>(matrix, &pool).unwrap();
         let input =
             Activations::new(values, COLS, None).encode(s, &pool, weights.encoding::<S>(), &mut buffer);
-        let mut out = vec![0.0; ROWS * width];
-        weights.multiply(
-            s,
-            Phase::Decode,
-            &input,
-            Patch { rows: 0..ROWS, feature: 0, width, out: &mut out },
-            &mut [],
+        let width = weights.patch(Phase::Prefill).1;
+        let mut out = vec![0.0; rows.len() * width];
+        let patch = Patch { rows, feature: 0, width, out: &mut out };
+        weights.multiply(s, Phase::Prefill, &input, patch, &mut [0.0; SCRATCH]);
+        (out, width)
+    }
+
+    #[test]
+    fn a_few_rows_get_the_same_bits_as_many() {
+        let mut random = Random::new(1);
+        let (matrix, values) = (
+            random.matrix(ALIGN, COLS, Layout::Float(Float::Bf16), 1.0),
+            random.vector(20 * COLS, -1.0, 1.0),
         );
-        out.into_iter().step_by(width).collect()
+        for isa in Isa::available() {
+            let of = |rows: Range<usize>| {
+                with_simd!(isa, |s| product(s, &matrix, &values, rows.clone()).0).unwrap()
+            };
+            let all = of(0..20);
+            for count in 1..=9 {
+                assert_eq!(of(3..3 + count), all[3 * ALIGN..][..count * ALIGN], "{isa}, {count} rows");
+            }
+        }
     }
 
     /// Random data rarely brings a 16-bit sum near its limit.
@@ -154,8 +169,8 @@ mod tests {
             };
             let matrix = Matrix::new(1, COLS, Layout::Quant(quant), Uniform(top));
             for isa in Isa::available() {
-                let results = with_simd!(isa, |s| product(s, &matrix, &values)).unwrap();
-                for (result, [a, b]) in results.into_iter().zip(pairs) {
+                let (results, width) = with_simd!(isa, |s| product(s, &matrix, &values, 0..ROWS)).unwrap();
+                for (result, [a, b]) in results.into_iter().step_by(width).zip(pairs) {
                     let expected = quant.code.value(top) * (a + b) * (COLS / 2) as f32;
                     assert!(
                         (result / expected - 1.0).abs() < 0.01,

@@ -95,6 +95,25 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
             })
         }
+        fn transpose(rows: [V; LANES]) -> [V; LANES] {
+            // In blocks of 8 rows by 4 lanes, which fit in registers and cross their halves once.
+            let (quarters, mut out): ([[__m128; 4]; LANES], _) = (cast(rows), rows);
+            for half in 0..2 {
+                for quarter in 0..4 {
+                    let mut x = [_mm256_setzero_ps(); 4];
+                    for i in 0..4 {
+                        x[i] = _mm256_set_m128(quarters[8 * half + i + 4][quarter], quarters[8 * half + i][quarter]);
+                    }
+                    let low = [_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpacklo_ps(x[2], x[3])];
+                    let high = [_mm256_unpackhi_ps(x[0], x[1]), _mm256_unpackhi_ps(x[2], x[3])];
+                    for (lane, [a, b]) in [(4 * quarter, low), (4 * quarter + 2, high)] {
+                        out[lane][half] = _mm256_shuffle_ps::<0x44>(a, b);
+                        out[lane + 1][half] = _mm256_shuffle_ps::<0xee>(a, b);
+                    }
+                }
+            }
+            out
+        }
         fn look_up(table: [u8; 16], indices: V) -> V {
             halves!(indices => _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(table)), cast(indices)))
         }

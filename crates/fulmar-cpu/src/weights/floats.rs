@@ -116,6 +116,7 @@ pub struct Kernel<'a, S, const ELEMENT: u8> {
 
 impl<'a, S: Simd, const ELEMENT: u8> Kernel<'a, S, ELEMENT> {
     pub const PAIRED: bool = S::BF16 && ELEMENT == BF16;
+    pub const WIDENS_BF16: bool = !S::BF16 && ELEMENT == BF16;
     pub const CHUNK_COLUMNS: usize = if Self::PAIRED { 2 * LANES } else { LANES };
     pub const CHUNK_BYTES: usize = Self::CHUNK_COLUMNS * element_bytes(ELEMENT);
     /// Chunks in a block of the input.
@@ -138,14 +139,20 @@ impl<'a, S: Simd, const ELEMENT: u8> Kernel<'a, S, ELEMENT> {
         }
     }
 
-    /// A chunk that starts inside the row. Features past the last repeat it.
+    /// Where a chunk starts. Features past the last repeat it.
+    #[inline(always)]
+    pub fn offset(self, feature: usize, chunk: usize) -> usize {
+        feature.min(self.matrix.rows - 1) * self.stride + chunk * Self::CHUNK_BYTES
+    }
+
+    /// A chunk that starts inside the row.
     ///
     /// # Safety
     /// With `WHOLE`, the chunk also ends inside the row. Otherwise the rest is zero.
     #[inline(always)]
     pub unsafe fn chunk<const WHOLE: bool>(self, feature: usize, chunk: usize) -> S::Vector {
         let (s, feature) = (self.s, feature.min(self.matrix.rows - 1));
-        let start = feature * self.stride + chunk * Self::CHUNK_BYTES;
+        let start = self.offset(feature, chunk);
         let mut padded = [0; LINE];
         if !WHOLE {
             let rest = &self.bytes[start..(feature + 1) * self.stride];
@@ -157,7 +164,7 @@ impl<'a, S: Simd, const ELEMENT: u8> Kernel<'a, S, ELEMENT> {
             let at = if WHOLE { self.bytes.as_ptr().add(start) } else { padded.as_ptr() };
             match ELEMENT {
                 F16 => s.widen_f16(at.cast::<[u16; LANES]>().read_unaligned()),
-                BF16 if !Self::PAIRED => s.widen_bf16(at.cast::<[u16; LANES]>().read_unaligned()),
+                BF16 if Self::WIDENS_BF16 => s.widen_bf16(at.cast::<[u16; LANES]>().read_unaligned()),
                 F32 | BF16 => s.read(at),
                 _ => {
                     let mut halves = [0; LANES];

@@ -1,11 +1,12 @@
 //! Prefill with row-major floats. A small panel at a time is transposed into scratch for the
-//! [tile](crate::tile) product, which costs a few percent and saves repacking at load.
+//! [tile](crate::tile) product, which costs a few percent and saves repacking at load. A few rows
+//! skip the panel, and get the same sums.
 
 use super::{Patch, floats::Kernel};
 use crate::{
     input::{DEPTH, Input},
     simd::{LANES, LINE, Simd, prefetch},
-    tile::{self, Product, Start},
+    tile::{self, Product, Start, Word},
 };
 use std::ops::Range;
 
@@ -13,9 +14,65 @@ use std::ops::Range;
 pub const PANEL: usize = 64;
 /// Transposing takes about as long as multiplying this many rows, and does that share of the fetching.
 const TRANSPOSING: usize = 10;
+/// Bytes by which fetching leads reading, in each feature, when there is no panel.
+const AHEAD: usize = 512;
 
 impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
     pub fn panel_product(self, input: &Input, patch: Patch, panel: &mut [f32]) {
+        let whole = patch.feature + PANEL <= self.matrix.rows && self.stride.is_multiple_of(LINE);
+        match patch.rows.len() {
+            _ if !(Self::PAIRED && whole) => self.through_panel(input, patch, panel),
+            1 => self.direct::<1>(input, patch),
+            2 => self.direct::<2>(input, patch),
+            3 => self.direct::<3>(input, patch),
+            4 => self.direct::<4>(input, patch),
+            5 => self.direct::<5>(input, patch),
+            6 => self.direct::<6>(input, patch),
+            7 => self.direct::<7>(input, patch),
+            8 => self.direct::<8>(input, patch),
+            _ => self.through_panel(input, patch, panel),
+        }
+    }
+
+    /// `R` rows by a whole patch of paired weights. So few are bound by memory, which an even pace of
+    /// fetching keeps busier than a panel's bursts do.
+    fn direct<const R: usize>(self, input: &Input, patch: Patch) {
+        let (s, stride) = (self.s, self.stride);
+        let (weights, lead) = (&self.bytes[patch.feature * stride..][..PANEL * stride], AHEAD.min(stride));
+        s.enter(
+            #[inline(always)]
+            move || {
+                for (column, band) in (0..).step_by(LANES).zip(weights.chunks_exact(LANES * stride)) {
+                    let (mut sums, mut ahead) = ([s.zero(); R], band[lead..].as_ptr());
+                    for chunk in 0..stride / LINE {
+                        let row = chunk / Self::BLOCK * input.rows + patch.rows.start;
+                        let inputs = &input.words[row * DEPTH + chunk % Self::BLOCK * LANES..];
+                        let (inputs, mut rows) = (&inputs[..(R - 1) * DEPTH + LANES], [s.zero(); LANES]);
+                        if chunk * LINE + lead == stride {
+                            ahead = band.as_ptr_range().end;
+                        }
+                        for f in 0..LANES {
+                            prefetch(ahead.wrapping_add(f * stride));
+                            // SAFETY: the band has 16 features, each with this whole chunk.
+                            rows[f] = unsafe { s.read(band.as_ptr().add(f * stride + chunk * LINE)) };
+                        }
+                        ahead = ahead.wrapping_add(LINE);
+                        let words = s.transpose(rows);
+                        for word in 0..LANES {
+                            for r in 0..R {
+                                sums[r] = s.dot_bf16(sums[r], words[word], s.splat(inputs[r * DEPTH + word]));
+                            }
+                        }
+                    }
+                    for r in 0..R {
+                        s.store(&mut patch.out[r * patch.width + column..], sums[r]);
+                    }
+                }
+            },
+        );
+    }
+
+    fn through_panel(self, input: &Input, patch: Patch, panel: &mut [f32]) {
         let chunks = self.matrix.cols.div_ceil(Self::CHUNK_COLUMNS);
         let (rows, blocks) = (patch.rows.len(), chunks.div_ceil(Self::BLOCK));
         for block in 0..blocks {
@@ -56,27 +113,56 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
         s.enter(
             #[inline(always)]
             move || {
-                for chunk in chunks {
-                    for line in 0..lines {
+                let mut chunk = first;
+                while chunk < chunks.end {
+                    // Two chunks of bf16 are transposed for the price of one, if they are widened afterwards.
+                    let double = Self::WIDENS_BF16 && (chunk + 2) * LANES <= self.matrix.cols;
+                    let count = 1 + usize::from(double);
+                    for line in 0..count * lines {
                         prefetch(fetch.as_ptr().wrapping_add(((chunk - first) * lines + line) * LINE));
                     }
-                    let mut rows = [s.zero(); LANES];
-                    if (chunk + 1) * Self::CHUNK_COLUMNS <= self.matrix.cols {
+                    let out = &mut panel[(chunk - first) * LANES * PANEL..];
+                    if double {
+                        let (mut rows, out) =
+                            ([s.zero(); LANES], &mut out[..(2 * LANES - 1) * PANEL + LANES]);
                         for f in 0..LANES {
-                            // SAFETY: the chunk is whole.
-                            rows[f] = unsafe { self.chunk::<true>(feature + f, chunk) };
+                            // SAFETY: both chunks are whole.
+                            rows[f] =
+                                unsafe { s.read(self.bytes.as_ptr().add(self.offset(feature + f, chunk))) };
+                        }
+                        let words = s.transpose(rows);
+                        for word in 0..LANES {
+                            for index in 0..2 {
+                                let values = tile::Bf16::widen(s, words[word], index);
+                                s.store(&mut out[(2 * word + index) * PANEL..], values);
+                            }
                         }
                     } else {
-                        rows = self.short_chunks(feature, chunk);
+                        let (words, out) =
+                            (self.transposed(feature, chunk), &mut out[..(LANES - 1) * PANEL + LANES]);
+                        for word in 0..LANES {
+                            s.store(&mut out[word * PANEL..], words[word]);
+                        }
                     }
-                    let words = s.transpose(rows);
-                    let out = &mut panel[(chunk - first) * LANES * PANEL..][..(LANES - 1) * PANEL + LANES];
-                    for word in 0..LANES {
-                        s.store(&mut out[word * PANEL..], words[word]);
-                    }
+                    chunk += count;
                 }
             },
         );
+    }
+
+    /// A chunk of 16 features, with one in each lane.
+    #[inline(always)]
+    fn transposed(self, feature: usize, chunk: usize) -> [S::Vector; LANES] {
+        let mut rows = [self.s.zero(); LANES];
+        if (chunk + 1) * Self::CHUNK_COLUMNS <= self.matrix.cols {
+            for f in 0..LANES {
+                // SAFETY: the chunk is whole.
+                rows[f] = unsafe { self.chunk::<true>(feature + f, chunk) };
+            }
+        } else {
+            rows = self.short_chunks(feature, chunk);
+        }
+        self.s.transpose(rows)
     }
 
     #[cold]
