@@ -121,6 +121,12 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
                     for line in 0..count * lines {
                         prefetch(fetch.as_ptr().wrapping_add(((chunk - first) * lines + line) * LINE));
                     }
+                    // A patch of long rows outgrows the nearer caches, so the next block is fetched again.
+                    let next = (chunk + Self::BLOCK) * Self::CHUNK_BYTES;
+                    let next = if next < self.stride { next } else { next + (PANEL - 1) * self.stride };
+                    for f in 0..LANES {
+                        prefetch(self.bytes.as_ptr().wrapping_add((feature + f) * self.stride + next));
+                    }
                     let out = &mut panel[(chunk - first) * LANES * PANEL..];
                     if double {
                         let (mut rows, out) =
