@@ -11,6 +11,7 @@ mod device;
 mod draft;
 pub mod host;
 mod layout;
+mod logprobs;
 mod matrix;
 mod plan;
 pub mod random;
@@ -28,6 +29,7 @@ pub use device::{
 };
 pub use draft::{Draft, Guessing, Shortlist};
 pub use layout::{Code, Float, Layout, Nesting, Quant, Row, Scale};
+pub use logprobs::{Logprobs, log_total};
 pub use matrix::{Bytes, Matrix, Source};
 pub use plan::{Attend, Join, Op, Plan, Pool, Sight, stages};
 pub use sampling::Sampling;

@@ -223,11 +223,7 @@ impl Run {
                 Shortlist::new((0..).zip(logits.iter().copied()), selector.candidates, &query)
             });
             let own = matches!(segment.tokens[pick.row], Token::Picked(_)).then_some(ids[pick.row]);
-            Picked {
-                token: sampling::choose(&logits, pick, own),
-                logits: pick.logits.then_some(logits),
-                shortlist,
-            }
+            Picked { shortlist, ..pick.answer(sampling::choose(&logits, pick, own), &logits) }
         });
         answers.collect()
     }

@@ -1,6 +1,6 @@
 //! One run of a plan: a ragged batch of rows over a paged cache.
 
-use crate::{Sampling, Shortlist};
+use crate::{Logprobs, Sampling, Shortlist, host};
 use std::sync::Arc;
 
 /// Tokens per cache page.
@@ -98,10 +98,13 @@ pub struct Pick {
     pub allowed: Option<Arc<[u32]>>,
     /// Whether to return the row's logits, as they were before bias and penalties.
     pub logits: bool,
+    /// Returns the token's log-probability, with this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
 }
 
 /// A token that occurs in a sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 pub struct Seen {
     pub token: u32,
     /// Times it was generated; 0 if it is only in the prompt.
@@ -114,6 +117,7 @@ pub struct Picked {
     /// `None` if a logit was not finite, or no token was allowed.
     pub token: Option<u32>,
     pub logits: Option<Vec<f32>>,
+    pub logprobs: Option<Logprobs>,
     /// In a drafting step, if the drafter has a selector.
     pub shortlist: Option<Shortlist>,
 }
@@ -138,6 +142,36 @@ impl Step {
 
     pub fn picks(&self) -> impl Iterator<Item = &Pick> {
         self.segments.iter().flat_map(|segment| &segment.picks)
+    }
+}
+
+impl Pick {
+    pub fn reads_logits(&self) -> bool {
+        self.logits || self.logprobs.is_some()
+    }
+
+    /// Adds what was asked for to a token. `logits` may be empty unless the pick [reads](Self::reads_logits) them.
+    pub fn answer(&self, token: Option<u32>, logits: &[f32]) -> Picked {
+        Picked {
+            token,
+            logits: self.logits.then(|| logits.to_vec()),
+            logprobs: token.zip(self.logprobs).map(|(token, count)| Logprobs::new(logits, token, count)),
+            shortlist: None,
+        }
+    }
+
+    /// Answers a step's picks, given the token and the logits of each by its number. Those that read
+    /// logits are done in parallel, and no others are looked up.
+    pub fn answer_all<'a>(
+        picks: &[Self],
+        token: impl Fn(usize) -> Option<u32>,
+        logits: impl Fn(usize) -> &'a [f32] + Sync,
+    ) -> Vec<Picked> {
+        let bare = |index| Picked { token: token(index), ..Picked::default() };
+        let mut answers: Vec<_> = (0..picks.len()).map(bare).collect();
+        let reading = picks.iter().zip(&mut answers).enumerate().filter(|(_, (pick, _))| pick.reads_logits());
+        host::map(reading.collect(), |(index, (pick, out))| *out = pick.answer(out.token, logits(index)));
+        answers
     }
 }
 

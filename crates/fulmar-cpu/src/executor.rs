@@ -366,22 +366,27 @@ impl<S: Simd> Run<S> {
         self.probed.lap();
         let mut answers = vec![Picked::default(); picks.len()];
         let (logits, out) = (Disjoint::new(logits), Disjoint::new(&mut answers));
-        pool.run(picks.len(), &|index, _| {
+        pool.run(picks.len(), &|index, scratch| {
             // SAFETY: each pick has its own logits and its own answer.
             let (row, answer) = unsafe { (logits.part(index * stride, stride), &mut out.part(index, 1)[0]) };
             let (_, pick, own) = picks[index];
             if let Some(cap) = cap {
                 rows::cap(s, row, cap);
             }
-            answer.logits = pick.logits.then(|| row[..vocabulary].to_vec());
-            answer.shortlist = selector.map(|(_, own)| {
+            // Choosing changes the row.
+            let original = scratch.take(if pick.reads_logits() { vocabulary } else { 0 });
+            original.copy_from_slice(&row[..original.len()]);
+            let shortlist = selector.map(|(_, own)| {
                 Shortlist::new(
                     (0..).zip(row[..vocabulary].iter().copied()),
                     own.candidates,
                     &queries[index * rank..][..rank],
                 )
             });
-            answer.token = sampling::choose(s, row, vocabulary, pick, own);
+            *answer = Picked {
+                shortlist,
+                ..pick.answer(sampling::choose(s, row, vocabulary, pick, own), original)
+            };
         });
         answers
     }

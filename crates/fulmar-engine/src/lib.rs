@@ -9,7 +9,6 @@ pub mod draft;
 mod engine;
 mod error;
 mod job;
-mod logprobs;
 mod lower;
 mod pages;
 mod scheduler;
@@ -22,8 +21,8 @@ mod worker;
 
 pub use engine::{Engine, Stats};
 pub use error::EngineError;
+pub use fulmar_core::{Logprobs, log_total};
 pub use job::{Constraint, Finish, Job, Output, Sampled, check_sampling};
-pub use logprobs::{Logprobs, log_total};
 pub use lower::{lower, lower_with};
 pub use settings::Settings;
 pub use stream::{Canceller, Stream};

@@ -1,18 +1,14 @@
 //! Decides what each step runs. Sequences and page counts go in; steps come out.
 
 use crate::{
-    EngineError, Finish, Logprobs, Settings, Stats,
+    EngineError, Finish, Settings, Stats,
     draft::{Costs, Round},
     pages::{Allocators, Pages},
     sequence::{Ending, Part, Sequence},
     state::State,
 };
 use fulmar_core::{Capacity, PAGE, Phase, Picked, Step, host};
-use std::{
-    collections::VecDeque,
-    iter::{repeat_n, zip},
-    time::Instant,
-};
+use std::{collections::VecDeque, time::Instant};
 
 /// With more streams than this, a step is busy enough without drafts, and none waits for another.
 const FEW_STREAMS: usize = 4;
@@ -130,30 +126,17 @@ impl Scheduler {
         if phase == Phase::Decode {
             self.costs.record(drafts, parts.iter().map(|(_, part)| part.rows.len()).sum(), seconds);
         }
-        let mut logprobs = self.logprobs(&parts, &results);
-        let (mut results, mut logprobs) = (&mut results[..], &mut logprobs[..]);
+        let mut results = &mut results[..];
         for (id, part) in parts {
             let own = results.split_off_mut(..part.picks).expect("an executor answers every pick");
-            let own = (own, logprobs.split_off_mut(..part.picks).unwrap_or_default());
             let Some(index) = self.find(id) else { continue };
             if drafts {
-                self.running[index].1.take_guesses(own.0);
+                self.running[index].1.take_guesses(own);
             } else if let Some(ending) = self.running[index].1.commit(&mut self.memory, &part, own, at) {
                 self.finish(index, ending);
             }
         }
         self.update_masks();
-    }
-
-    /// For each pick of a step, those that its job wants.
-    fn logprobs(&self, parts: &[(Id, Part)], results: &[Picked]) -> Vec<Option<Logprobs>> {
-        let wanted = |id| self.running[self.find(id)?].1.logprobs();
-        let counts = parts.iter().flat_map(|(id, part)| repeat_n(wanted(*id), part.picks));
-        let mut all = vec![None; results.len()];
-        let tasks = zip(&mut all, zip(results, counts))
-            .filter_map(|(out, (picked, count))| Some((out, count?, picked.logits.as_ref()?, picked.token?)));
-        host::map(tasks.collect(), |(out, count, logits, id)| *out = Some(Logprobs::new(logits, id, count)));
-        all
     }
 
     fn update_masks(&mut self) {

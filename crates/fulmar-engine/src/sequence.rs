@@ -3,8 +3,8 @@
 mod guessing;
 
 use crate::{
-    EngineError, Finish, Job, Logprobs, Output, Sampled, Settings, cache::Cache, draft::Own,
-    pages::Allocators, stream::Outbox,
+    EngineError, Finish, Job, Output, Sampled, Settings, cache::Cache, draft::Own, pages::Allocators,
+    stream::Outbox,
 };
 use fulmar_core::{PAGE, PageCopy, Phase, Pick, Picked, Sampling, Seen, Segment, Slots, Token};
 use std::{hash::RandomState, iter::zip, ops::Range, sync::Arc, time::Instant};
@@ -177,7 +177,8 @@ impl Sequence {
                 .and_then(|guess| part.masks.get(guess))
                 .unwrap_or(&self.allowed)
                 .clone(),
-            logits: self.job.logprobs.is_some() || self.job.prompt_logits && row < self.prompt,
+            logits: self.job.prompt_logits && row < self.prompt,
+            logprobs: self.job.logprobs.filter(|_| row + 1 >= self.prompt),
         };
         let tokens = rows.clone().map(token).collect();
         let picks: Vec<_> = (rows.end - part.picks..rows.end).map(pick).collect();
@@ -190,18 +191,13 @@ impl Sequence {
         Segment { tokens, picks, slots: Slots { tentative: part.guesses.len(), ..place.slots }, ..place }
     }
 
-    /// How many alternatives go with each token's log-probability, if that is wanted.
-    pub fn logprobs(&self) -> Option<usize> {
-        self.job.logprobs
-    }
-
     /// Takes the results of a part's picks. If it then [needs a mask](Self::needs_mask), it must get one
     /// before it is offered.
     pub fn commit(
         &mut self,
         memory: &mut Allocators,
         part: &Part,
-        (results, logprobs): (&mut [Picked], &mut [Option<Logprobs>]),
+        results: &mut [Picked],
         at: Instant,
     ) -> Option<Ending> {
         let drafted = part.guesses.len();
@@ -222,14 +218,14 @@ impl Sequence {
             *done = end;
             self.outbox.send(Output::Prompt { done: end, cached: *cached, at });
         }
-        for (row, (picked, logprobs)) in (end - results.len()..).zip(zip(results, logprobs)) {
+        for (row, picked) in (end - results.len()..).zip(results) {
             let Some(id) = picked.token else { return Some(Err(EngineError::NoToken)) };
             let generated = row + 1 == self.tokens.len() && self.tokens.len() < self.end;
-            if let Some(logits) = picked.logits.take().filter(|_| self.job.prompt_logits && row < self.prompt)
-            {
+            if let Some(logits) = picked.logits.take() {
                 self.outbox.send(Output::Logits(logits));
             }
-            if generated && let Some(ending) = self.push(Sampled { id, logprobs: logprobs.take(), at }) {
+            if generated && let Some(ending) = self.push(Sampled { id, logprobs: picked.logprobs.take(), at })
+            {
                 return Some(ending);
             }
         }

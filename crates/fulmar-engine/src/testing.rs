@@ -86,11 +86,7 @@ impl<S: Script> Scripted<S> {
                 logits[id as usize] = (50.0 - 10.0 * rank as f32).max(1.0);
             }
             let own = tokens.last().copied().filter(|_| matches!(segment.tokens[pick.row], Token::Picked(_)));
-            results.push(Picked {
-                token: choose(&logits, pick, own),
-                logits: pick.logits.then_some(logits),
-                shortlist: None,
-            });
+            results.push(pick.answer(choose(&logits, pick, own), &logits));
         }
         Ok(results)
     }

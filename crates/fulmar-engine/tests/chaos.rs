@@ -215,15 +215,11 @@ impl Executor for Run {
                     if let Some(pick) = segment.picks.iter().find(|pick| pick.counter == next as u64) {
                         guess =
                             (choose(&logits(hash), pick, None).unwrap() + u32::from(next % 5 == 0)) % MASK;
-                        results.push(Picked { token: Some(guess), logits: None, shortlist: None });
+                        results.push(pick.answer(Some(guess), &[]));
                     }
                 } else if let Some(pick) = segment.picks.iter().find(|pick| pick.row == row) {
                     let logits = logits(hash);
-                    results.push(Picked {
-                        token: choose(&logits, pick, own),
-                        logits: pick.logits.then_some(logits),
-                        shortlist: None,
-                    });
+                    results.push(pick.answer(choose(&logits, pick, own), &logits));
                 }
             }
             if !step.drafts {

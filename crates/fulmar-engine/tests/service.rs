@@ -87,7 +87,11 @@ fn a_constraint_masks_every_token_and_never_fails_open() {
     let others = (0..6).map(|_| job(vec![1], 20));
     let mut streams = engine.submit_all(others.chain([counting(4)])).unwrap();
     assert_eq!(read(streams.pop().unwrap()).tokens, [1, 2, 3, 4]);
-    assert!(matches!(engine.submit(counting(9)).unwrap().last(), Some(Err(EngineError::Constraint(_)))));
+    // Masks are made together, and each failure must reach its own job.
+    let mixed = (0..8).map(|index| if index % 3 == 0 { job(vec![1], 20) } else { counting(9) });
+    for (index, stream) in engine.submit_all(mixed).unwrap().into_iter().enumerate() {
+        assert_eq!(matches!(stream.last(), Some(Err(EngineError::Constraint(_)))), index % 3 != 0);
+    }
 }
 
 #[test]

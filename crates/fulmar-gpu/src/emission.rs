@@ -160,8 +160,9 @@ impl Queue for Idle {
         transfer(buffer, 0, bytes as u64)
     }
 
-    fn finish_read(&mut self) -> Result<Vec<u32>> {
-        Ok(vec![0; self.read / 4])
+    fn lend_read(&mut self, look: &mut dyn FnMut(&[u32])) -> Result<()> {
+        look(&vec![0; self.read / 4]);
+        Ok(())
     }
 
     fn forget_read(&mut self) {}

@@ -166,13 +166,13 @@ fn encode_pick(pick: &Pick, token: Token, vocabulary: usize, at: usize, words: &
     words.extend(pick.bias.iter().flat_map(|&(token, bias)| [token, bias.max(BANNED).to_bits()]));
     if sampling.has_penalties() {
         (words[at + pick::SEEN], words[at + pick::SEEN + 1]) = (words.len() as u32, pick.seen.len() as u32);
-        words.extend(pick.seen.iter().flat_map(|seen| [seen.token, seen.generated]));
+        words.extend_from_slice(bytemuck::cast_slice(&pick.seen));
         words[at + pick::OWN] = if matches!(token, Token::Picked(_)) { token_word(token) } else { 0 };
     }
     if let Some(allowed) = &pick.allowed {
         words[at + pick::ALLOWED] = words.len() as u32;
-        words.extend(
-            allowed.iter().copied().chain(std::iter::repeat(0)).take(vocabulary.next_multiple_of(SLICE) / 32),
-        );
+        let end = words.len() + vocabulary.next_multiple_of(SLICE) / 32;
+        words.extend_from_slice(allowed);
+        words.resize(end, 0);
     }
 }

@@ -51,12 +51,8 @@ impl Executor for Instant {
 
     fn collect(&mut self) -> Result<Vec<Picked>, DeviceError> {
         let picks = self.queue.pop_front().expect("a step was submitted");
-        let answer = |pick: &Pick| Picked {
-            token: self.choose(pick),
-            logits: pick.logits.then(|| self.logits.to_vec()),
-            shortlist: None,
-        };
-        Ok(picks.iter().map(answer).collect())
+        let tokens: Vec<_> = picks.iter().map(|pick| self.choose(pick)).collect();
+        Ok(Pick::answer_all(&picks, |index| tokens[index], |_| &self.logits))
     }
 
     fn peak_memory(&self) -> u64 {

@@ -46,7 +46,8 @@ fn filtered(random: &mut Random, index: usize, _vocabulary: usize) -> Pick {
     ];
     let (temperature, top_k, top_p, min_p) = SETTINGS[index % SETTINGS.len()];
     let sampling = Sampling { temperature, top_k, top_p, min_p, seed: random.bits(), ..Sampling::default() };
-    Pick { sampling, counter: random.bits() >> (index % 64), logits: true, ..Pick::default() }
+    let logprobs = [None, Some(0), None, None, Some(5)][index % 5];
+    Pick { sampling, counter: random.bits() >> (index % 64), logits: true, logprobs, ..Pick::default() }
 }
 
 /// Filters with random penalties, biases and allowed sets, some of which allow nothing.
@@ -88,7 +89,10 @@ fn verify(pick: &Pick, picked: &Picked, own: Option<u32>) -> Verdict {
     let logits = picked.logits.as_ref().ok_or("a pick that asked for logits got none")?;
     let expected = choose(logits, pick, own);
     if picked.token == expected {
-        return Ok(());
+        let same = picked.logprobs == pick.answer(expected, logits).logprobs;
+        return same
+            .then_some(())
+            .ok_or(format!("log-probabilities {:?} are not its logits'", picked.logprobs));
     }
     Err(format!(
         "chose {:?} instead of {expected:?} with {:?}, {} biases and {:?} words of allowed set",

@@ -362,14 +362,13 @@ impl Queue for Stream {
         Ok(())
     }
 
-    fn finish_read(&mut self) -> Result<Vec<u32>> {
+    fn lend_read(&mut self, look: &mut dyn FnMut(&[u32])) -> Result<()> {
         let (staging, bytes) = self.reads.pop_front().expect("a read was started");
         staging.done.synchronize().map_err(brief)?;
         // SAFETY: the transfer has filled these bytes of page-aligned memory.
-        let words =
-            unsafe { std::slice::from_raw_parts(staging.memory.raw.cast::<u32>(), bytes / 4) }.to_vec();
+        look(unsafe { std::slice::from_raw_parts(staging.memory.raw.cast::<u32>(), bytes / 4) });
         self.idle.push_front(staging);
-        Ok(words)
+        Ok(())
     }
 
     fn forget_read(&mut self) {

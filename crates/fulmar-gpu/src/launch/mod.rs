@@ -127,8 +127,12 @@ pub trait Queue: Send {
     fn replay(&mut self, recording: &Handle) -> Result<()>;
     /// Starts reading a buffer's first bytes, and makes sure that all earlier work starts.
     fn start_read(&mut self, buffer: &Buffer, bytes: usize) -> Result<()>;
-    /// Waits for the oldest read.
-    fn finish_read(&mut self) -> Result<Vec<u32>>;
+    /// Waits for the oldest read, and shows its words to `look` where they arrived.
+    fn lend_read(&mut self, look: &mut dyn FnMut(&[u32])) -> Result<()>;
+    fn finish_read(&mut self) -> Result<Vec<u32>> {
+        let mut copy = Vec::new();
+        self.lend_read(&mut |words| copy.extend_from_slice(words)).map(|()| copy)
+    }
     /// Abandons the newest read.
     fn forget_read(&mut self);
     fn drain(&mut self) -> Result<()>;

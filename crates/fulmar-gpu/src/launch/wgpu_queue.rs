@@ -183,15 +183,15 @@ impl Queue for Encoder {
         Ok(())
     }
 
-    fn finish_read(&mut self) -> Result<Vec<u32>> {
+    fn lend_read(&mut self, look: &mut dyn FnMut(&[u32])) -> Result<()> {
         let Read { buffer, bytes, submission, mapped } = self.reads.pop_front().expect("a read was started");
         self.wait(submission)?;
         mapped.recv().map_err(brief)?.map_err(brief)?;
-        let words = bytemuck::pod_collect_to_vec(&buffer.get_mapped_range(..bytes).map_err(brief)?[..]);
+        look(bytemuck::cast_slice(&buffer.get_mapped_range(..bytes).map_err(brief)?[..]));
         buffer.unmap();
         self.spare.push(buffer);
         self.staged = 0;
-        Ok(words)
+        Ok(())
     }
 
     fn forget_read(&mut self) {

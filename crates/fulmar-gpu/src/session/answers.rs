@@ -9,12 +9,12 @@ use crate::{
     launch::Result,
     scratch::DECODE_ROWS,
 };
-use fulmar_core::{Picked, Shortlist, Step};
+use fulmar_core::{Pick, Picked, Shortlist, Step};
 
 /// The reads that a queued step has started.
 pub struct Asked {
-    /// Which of its picks want their logits.
-    logits: Vec<bool>,
+    /// Only what they want of their logits.
+    picks: Vec<Pick>,
     shortlists: Option<Highest>,
     /// Of the tokens, the logits and the shortlists.
     pub words: [usize; 3],
@@ -26,12 +26,13 @@ impl Session {
     }
 
     pub(super) fn ask(&mut self, step: &Step) -> Result<Asked> {
-        let logits: Vec<bool> = step.picks().map(|pick| pick.logits).collect();
+        let wants = |&Pick { logits, logprobs, .. }: &Pick| Pick { logits, logprobs, ..Pick::default() };
+        let picks: Vec<_> = step.picks().map(wants).collect();
         let shortlists = self.layers.selector().filter(|_| step.drafts).map(|&(_, kernel)| kernel);
         let words = [
             DECODE_ROWS,
-            logits.iter().rposition(|&wanted| wanted).map_or(0, |last| (last + 1) * self.stride()),
-            shortlists.map_or(0, |kernel| logits.len() * kernel.row_words()),
+            picks.iter().rposition(Pick::reads_logits).map_or(0, |last| (last + 1) * self.stride()),
+            shortlists.map_or(0, |kernel| picks.len() * kernel.row_words()),
         ];
         let buffers =
             [&self.scratch.picked, &self.scratch.logits, &self.scratch.shortlists].map(Clone::clone);
@@ -43,7 +44,7 @@ impl Session {
                 return Err(cause);
             }
         }
-        Ok(Asked { logits, shortlists, words })
+        Ok(Asked { picks, shortlists, words })
     }
 
     /// Takes back the latest reads, which were of these lengths.
@@ -52,15 +53,25 @@ impl Session {
     }
 
     pub(super) fn answer(&mut self, asked: &Asked) -> Result<Vec<Picked>> {
-        let [tokens, logits, lists] =
-            asked.words.map(|words| if words > 0 { self.arena.queue.finish_read() } else { Ok(Vec::new()) });
-        let (tokens, logits, lists) = (tokens?, logits?, lists?);
-        let row =
-            |index: usize| bytemuck::cast_slice(&logits[index * self.stride()..][..self.layers.vocabulary]);
-        let answer = |(index, &wanted): (usize, &bool)| Picked {
-            token: Some(tokens[index]).filter(|&token| token != FAILED),
-            logits: wanted.then(|| row(index).to_vec()),
-            shortlist: asked.shortlists.map(|kernel| {
+        let (stride, vocabulary, queue) = (self.stride(), self.layers.vocabulary, &mut self.arena.queue);
+        // Every read is finished, whichever fails.
+        let (tokens, mut answers) = (queue.finish_read(), Vec::new());
+        let mut answer = |logits: &[u32]| {
+            let Ok(tokens) = &tokens else { return };
+            let token = |index: usize| Some(tokens[index]).filter(|&token| token != FAILED);
+            let row = |index: usize| bytemuck::cast_slice(&logits[index * stride..][..vocabulary]);
+            answers = Pick::answer_all(&asked.picks, token, row);
+        };
+        let answered = if asked.words[1] > 0 {
+            queue.lend_read(&mut answer)
+        } else {
+            answer(&[]);
+            Ok(())
+        };
+        let lists = if asked.words[2] > 0 { queue.finish_read() } else { Ok(Vec::new()) };
+        let lists = tokens.and(answered).and(lists)?;
+        for (index, answer) in answers.iter_mut().enumerate() {
+            answer.shortlist = asked.shortlists.map(|kernel| {
                 let (query, listed) =
                     lists[index * kernel.row_words()..][..kernel.row_words()].split_at(kernel.start);
                 let listed =
@@ -68,8 +79,8 @@ impl Session {
                 let listed = listed
                     .filter(|&(token, logit)| (token as usize) < kernel.vocabulary && logit > Highest::NONE);
                 Shortlist::new(listed, kernel.count, bytemuck::cast_slice(&query[..kernel.rank]))
-            }),
-        };
-        Ok(asked.logits.iter().enumerate().map(answer).collect())
+            });
+        }
+        Ok(answers)
     }
 }

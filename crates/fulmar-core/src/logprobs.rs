@@ -1,6 +1,6 @@
 //! Log-probabilities from logits.
 
-use fulmar_core::host::vectorised;
+use crate::host::vectorised;
 use std::f32::consts::{LN_2, LOG2_E};
 
 const LANES: usize = 32;
@@ -100,7 +100,7 @@ fn exp(x: f32) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use fulmar_core::random::Random;
+    use crate::random::Random;
 
     #[test]
     fn agrees_with_sorting_and_f64() {
