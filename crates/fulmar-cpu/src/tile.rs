@@ -69,6 +69,8 @@ pub struct Product<'a> {
     pub rows: usize,
     pub inputs: &'a [f32],
     pub input_stride: usize,
+    /// Whether to fetch the inputs a band of rows ahead.
+    pub fetch_inputs: bool,
     /// `[steps][columns]` words.
     pub operand: &'a [f32],
     pub steps: usize,
@@ -93,6 +95,10 @@ impl Product<'_> {
         let reads = self.rows.div_ceil(ROWS).min(8) * depth * self.columns / LANES;
         let (mut row, pace) = (0, self.fetch.len().div_ceil(reads.max(1)).min(LINE));
         while row < self.rows {
+            if self.fetch_inputs {
+                let next = self.inputs.get((row + ROWS) * self.input_stride..).unwrap_or_default();
+                next.iter().take(ROWS * self.input_stride).step_by(LANES).for_each(|line| prefetch(line));
+            }
             row += match self.rows - row {
                 1 => self.band::<S, W, 1, 4>(s, row, pace),
                 2 if S::ROOMY => self.band::<S, W, 2, 4>(s, row, pace),

@@ -126,6 +126,7 @@ fn multiply<S: Simd>(
         rows,
         inputs,
         input_stride,
+        fetch_inputs: false,
         operand,
         steps,
         columns,

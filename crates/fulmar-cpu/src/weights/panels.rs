@@ -91,6 +91,8 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
                 rows,
                 inputs: &input.words[(block * input.rows + patch.rows.start) * DEPTH..],
                 input_stride: DEPTH,
+                // Long rows come from beyond the second-level cache. AVX-512 gained nothing by this.
+                fetch_inputs: !S::ROOMY && rows > 2 * tile::ROWS,
                 operand: panel,
                 steps: count * LANES,
                 columns: PANEL,
