@@ -13,7 +13,7 @@ use std::{hint::black_box, sync::Arc};
 /// Element types, as constants that kernels are specialised on.
 const F32: u8 = 0;
 const F16: u8 = 1;
-const BF16: u8 = 2;
+pub const BF16: u8 = 2;
 const E4M3: u8 = 3;
 const E5M2: u8 = 4;
 

@@ -1,8 +1,11 @@
 //! Prefill with row-major floats. A small panel at a time is transposed into scratch for the
 //! [tile](crate::tile) product, which costs a few percent and saves repacking at load. A few rows
-//! skip the panel, and get the same sums.
+//! of bf16 skip the panel, and get the same sums.
 
-use super::{Patch, floats::Kernel};
+use super::{
+    Patch,
+    floats::{BF16, Kernel},
+};
 use crate::{
     input::{DEPTH, Input},
     simd::{LANES, LINE, Simd, prefetch},
@@ -18,10 +21,13 @@ const TRANSPOSING: usize = 10;
 const AHEAD: usize = 512;
 
 impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
+    /// Words of input for each word of bf16 weights.
+    const PARTS: usize = if Self::PAIRED { 1 } else { 2 };
+
     pub fn panel_product(self, input: &Input, patch: Patch, panel: &mut [f32]) {
         let whole = patch.feature + PANEL <= self.matrix.rows && self.stride.is_multiple_of(LINE);
         match patch.rows.len() {
-            _ if !(Self::PAIRED && whole) => self.through_panel(input, patch, panel),
+            _ if ELEMENT != BF16 || !whole => self.through_panel(input, patch, panel),
             1 => self.direct::<1>(input, patch),
             2 => self.direct::<2>(input, patch),
             3 => self.direct::<3>(input, patch),
@@ -34,7 +40,7 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
         }
     }
 
-    /// `R` rows by a whole patch of paired weights. So few are bound by memory, which an even pace of
+    /// `R` rows by a whole patch of bf16. So few are bound by memory, which an even pace of
     /// fetching keeps busier than a panel's bursts do.
     fn direct<const R: usize>(self, input: &Input, patch: Patch) {
         let (s, stride) = (self.s, self.stride);
@@ -42,12 +48,16 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
         s.enter(
             #[inline(always)]
             move || {
+                // The rows whose sums fit in registers together.
+                let group = if S::ROOMY { R } else { 4 };
                 for (column, band) in (0..).step_by(LANES).zip(weights.chunks_exact(LANES * stride)) {
                     let (mut sums, mut ahead) = ([s.zero(); R], band[lead..].as_ptr());
                     for chunk in 0..stride / LINE {
-                        let row = chunk / Self::BLOCK * input.rows + patch.rows.start;
-                        let inputs = &input.words[row * DEPTH + chunk % Self::BLOCK * LANES..];
-                        let (inputs, mut rows) = (&inputs[..(R - 1) * DEPTH + LANES], [s.zero(); LANES]);
+                        let first = chunk * Self::PARTS * LANES;
+                        let row = first / DEPTH * input.rows + patch.rows.start;
+                        let inputs = &input.words[row * DEPTH + first % DEPTH..];
+                        let (inputs, mut rows) =
+                            (&inputs[..(R - 1) * DEPTH + Self::PARTS * LANES], [s.zero(); LANES]);
                         if chunk * LINE + lead == stride {
                             ahead = band.as_ptr_range().end;
                         }
@@ -58,10 +68,10 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
                         }
                         ahead = ahead.wrapping_add(LINE);
                         let words = s.transpose(rows);
-                        for word in 0..LANES {
-                            for r in 0..R {
-                                sums[r] = s.dot_bf16(sums[r], words[word], s.splat(inputs[r * DEPTH + word]));
-                            }
+                        let (low, high) = sums.split_at_mut(group.min(R));
+                        Self::add_words(s, low, &words, inputs);
+                        if R > group {
+                            Self::add_words(s, high, &words, &inputs[group * DEPTH..]);
                         }
                     }
                     for r in 0..R {
@@ -70,6 +80,21 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
                 }
             },
         );
+    }
+
+    /// Adds each row's products with a transposed line of bf16, in the order that a panel would.
+    #[inline(always)]
+    fn add_words(s: S, sums: &mut [S::Vector], words: &[S::Vector; LANES], inputs: &[f32]) {
+        for word in 0..LANES {
+            for part in 0..Self::PARTS {
+                let weights =
+                    if Self::PAIRED { words[word] } else { tile::Bf16::widen(s, words[word], part) };
+                for r in 0..sums.len() {
+                    let input = s.splat(inputs[r * DEPTH + word * Self::PARTS + part]);
+                    sums[r] = s.accumulate(Self::PAIRED, sums[r], weights, input);
+                }
+            }
+        }
     }
 
     fn through_panel(self, input: &Input, patch: Patch, panel: &mut [f32]) {
