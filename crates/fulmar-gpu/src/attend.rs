@@ -120,8 +120,13 @@ impl Attention {
                     .shape
                     .window
                     .map_or(spans, |window| (window + split.rows.max(TENTATIVE + 1)).div_ceil(SPAN) + 1);
-                let (blocks, splits) =
-                    (split.shape.query / split.share, split.splits.min(spans).min(in_window));
+                let splits = split.splits.min(spans).min(in_window);
+                // While the device is nearly empty, workgroups with fewer large heads finish sooner.
+                let Shape { query, size, .. } = split.shape;
+                let fewer = shares(split.shape).filter(|&share| share * size <= 512).max().unwrap_or(1);
+                let idle = size > 128 && 8 * query / fewer * splits * bands <= processors;
+                let split = Split { share: if idle { fewer.min(split.share) } else { split.share }, ..split };
+                let blocks = split.shape.query / split.share;
                 let small = split.shape.isa.ptx && split.queries() <= 8 && split.shape.size <= 128;
                 work.push(launch(
                     Split { crowded: small && blocks * splits * bands > processors, ..split },

@@ -1,7 +1,7 @@
 //! A launcher with its compiled kernels, and the memory that one user of it holds.
 
 use crate::{
-    kernels::Kernel,
+    kernels::{Kernel, Key},
     launch::{Buffer, Command, Handle, Launcher, Queue, Result, Target},
     store::Store,
 };
@@ -29,8 +29,7 @@ pub struct Context {
     pub launcher: Arc<dyn Launcher>,
     target: Target,
     pub store: Store,
-    /// By the text of their configuration.
-    kernels: Arc<Mutex<HashMap<String, Handle>>>,
+    kernels: Arc<Mutex<HashMap<Key, Handle>>>,
 }
 
 impl Context {
@@ -42,9 +41,11 @@ impl Context {
 
     /// The same device and compiled kernels.
     pub fn with_choices(&self, choices: &Choices) -> Arc<Self> {
-        let mut context = self.clone();
-        context.target.choices.clone_from(choices);
-        Arc::new(context)
+        self.with_target(Target { choices: choices.clone(), ..self.target.clone() })
+    }
+
+    pub fn with_target(&self, target: Target) -> Arc<Self> {
+        Arc::new(Self { target, ..self.clone() })
     }
 
     pub fn target(&self) -> &Target {
@@ -57,53 +58,53 @@ impl Context {
 
     /// Replaces configurations by compiled kernels, compiling the new ones in parallel.
     pub fn compile(&self, work: Vec<Work>) -> Result<Vec<Command<Handle>>> {
-        let name = |work: &Work| match work {
-            Command::Launch { kernel, .. } => format!("{kernel:?}"),
-            _ => String::new(),
-        };
-        let names: Vec<String> = work.iter().map(name).collect();
-        let mut missing = HashMap::new();
-        for (name, work) in names.iter().zip(&work) {
-            if let Command::Launch { kernel, .. } = work
-                && !self.knows(name)
+        let key =
+            |work: &Work| if let Command::Launch { kernel, .. } = work { Some(kernel.key()) } else { None };
+        let (keys, mut missing, known): (Vec<_>, _, _) =
+            (work.iter().map(key).collect(), HashMap::new(), self.known());
+        for (key, work) in keys.iter().zip(&work) {
+            if let (Some(key), Command::Launch { kernel, .. }) = (key, work)
+                && !known.contains_key(key)
             {
-                missing.insert(name, &**kernel);
+                missing.insert(key, &**kernel);
             }
         }
+        drop(known);
         if !missing.is_empty() {
-            let build =
-                |(name, kernel): (&String, &dyn Kernel)| Ok((name.clone(), self.build(name, kernel, true)?));
+            let build = |(key, kernel): (&Key, &dyn Kernel)| Ok((key.clone(), self.build(kernel, true)?));
             let built = missing.into_par_iter().map(build).collect::<Result<Vec<_>>>()?;
             self.known().extend(built);
         }
         let known = self.known();
-        let ready = names.iter().zip(work).map(|(name, work)| match work {
-            Command::Launch { grid, buffers, .. } => {
-                Command::Launch { kernel: known[name].clone(), grid, buffers }
-            }
+        let ready = keys.iter().zip(work).map(|(key, work)| match work {
+            Command::Launch { grid, buffers, .. } => Command::Launch {
+                kernel: known[key.as_ref().expect("a launch has one")].clone(),
+                grid,
+                buffers,
+            },
             Command::Cublas(product) => Command::Cublas(product),
             Command::Break => Command::Break,
         });
         Ok(ready.collect())
     }
 
-    fn known(&self) -> MutexGuard<'_, HashMap<String, Handle>> {
+    fn known(&self) -> MutexGuard<'_, HashMap<Key, Handle>> {
         self.kernels.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn knows(&self, name: &str) -> bool {
-        self.known().contains_key(name)
+    pub fn knows(&self, kernel: &dyn Kernel) -> bool {
+        self.known().contains_key(&kernel.key())
     }
 
     /// Compiles a kernel for this process alone, since most of a tuner's are never used again.
     pub fn try_out(&self, kernel: &dyn Kernel) -> Result<()> {
-        let name = format!("{kernel:?}");
-        let built = self.build(&name, kernel, false)?;
-        self.known().insert(name, built);
+        let built = self.build(kernel, false)?;
+        self.known().insert(kernel.key(), built);
         Ok(())
     }
 
-    fn build(&self, name: &str, kernel: &dyn Kernel, keep: bool) -> Result<Handle> {
+    fn build(&self, kernel: &dyn Kernel, keep: bool) -> Result<Handle> {
+        let name = &format!("{kernel:?}");
         if let Some(code) = self.store.get(name) {
             return self.launcher.load(kernel, &code);
         }

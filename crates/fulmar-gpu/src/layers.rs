@@ -12,7 +12,7 @@ use crate::{
         touch::{Groups, Inject},
     },
     launch::{Buffer, Result},
-    matrices::{Packed, Stack},
+    matrices::{Packed, Slab, Stack},
     mixture::Mixture,
 };
 use fulmar_core::{PAGE, Progress};
@@ -104,6 +104,7 @@ pub enum Input {
     Branch,
     /// Or what a convolution made of the stream.
     Features,
+    Aside,
 }
 
 pub struct Projection<M = Packed, V = Buffer> {
@@ -172,6 +173,15 @@ impl<M, V> Layers<M, V> {
 }
 
 impl<M, V> Layer<M, V> {
+    /// Whether it ends by staging the stream times the next norm's weights.
+    pub fn is_residual(&self) -> bool {
+        match self {
+            Self::Project(projection) => projection.output == Output::Residual,
+            Self::Experts(mixture) => mixture.ending.is_some(),
+            _ => false,
+        }
+    }
+
     /// Whether it leaves the stream and its staged form as they were.
     pub fn is_aside(&self) -> bool {
         matches!(self, Self::Carry { .. })
@@ -203,7 +213,7 @@ impl Outline {
     }
 
     pub fn upload(&self, arena: &mut Arena, progress: Progress) -> Result<Layers> {
-        let mut sender = Sender { arena, progress, done: 0, total: self.bytes() };
+        let mut sender = Sender { arena, progress, slabs: Default::default(), done: 0, total: self.bytes() };
         let Self { width, vocabulary, pools, .. } = *self;
         let layers = Layers {
             width,
@@ -223,6 +233,7 @@ impl Outline {
 struct Sender<'a> {
     arena: &'a mut Arena,
     progress: Progress<'a>,
+    slabs: [Slab; 2],
     done: u64,
     total: u64,
 }
@@ -245,7 +256,17 @@ impl Sender<'_> {
                 Layer::Recur { delta, table: self.words(table)?, cache }
             }
             Layer::Experts(mixture) => {
-                let Mixture { route, ref scales, experts, ways, activation, ref products } = **mixture;
+                let Mixture {
+                    route,
+                    ref scales,
+                    experts,
+                    ways,
+                    hidden,
+                    activation,
+                    ref products,
+                    ref ending,
+                    aside,
+                } = **mixture;
                 let [first, second] = products.each_ref().map(|(weights, bias)| {
                     Result::Ok((
                         self.matrix(weights)?,
@@ -253,7 +274,18 @@ impl Sender<'_> {
                     ))
                 });
                 let (scales, products) = (self.words(scales)?, [first?, second?]);
-                Layer::Experts(Box::new(Mixture { route, scales, experts, ways, activation, products }))
+                let ending = ending.as_ref().map(|table| self.words(table)).transpose()?;
+                Layer::Experts(Box::new(Mixture {
+                    route,
+                    scales,
+                    experts,
+                    ways,
+                    hidden,
+                    activation,
+                    products,
+                    ending,
+                    aside,
+                }))
             }
             Layer::Join { kernel, table } => Layer::Join { kernel: *kernel, table: self.words(table)? },
             Layer::Groups { kernel, gains } => Layer::Groups { kernel: *kernel, gains: self.words(gains)? },
@@ -287,7 +319,7 @@ impl Sender<'_> {
     }
 
     fn matrix(&mut self, stack: &Stack) -> Result<Packed> {
-        stack.upload(self.arena, &mut |bytes| {
+        stack.upload(self.arena, &mut self.slabs, &mut |bytes| {
             self.done += bytes;
             (self.progress)(self.done, self.total);
         })

@@ -6,7 +6,6 @@
 
 mod attend;
 mod context;
-mod cooperative;
 mod devices;
 #[cfg(test)]
 mod emission;
@@ -19,6 +18,7 @@ mod matrices;
 mod mixture;
 mod outline;
 mod pack;
+mod products;
 mod program;
 mod scratch;
 mod section;

@@ -73,48 +73,66 @@ impl Stack {
         4 * self.sections.words() as u64
     }
 
-    /// Packs and sends a slab at a time, telling `advance` the bytes of each.
-    pub fn upload(&self, arena: &mut Arena, advance: &mut dyn FnMut(u64)) -> Result<Packed> {
+    /// Packs a slab at a time while it sends the last, and tells `advance` the bytes of each.
+    pub fn upload(
+        &self,
+        arena: &mut Arena,
+        slabs: &mut [Slab; 2],
+        advance: &mut dyn FnMut(u64),
+    ) -> Result<Packed> {
         let buffer = arena.allocate(self.bytes() as usize, true)?;
-        let mut ranges = Vec::<f32>::new();
-        for (matrix, tiles) in &self.parts {
-            let section = self
-                .sections
-                .iter()
-                .find(|section| ranges.len() < section.first_tile + section.tiles)
-                .expect("parts fill sections");
-            let (per_tile, per_outer) = (section.tile_records(), section.tile_outer());
-            let batch = (SLAB / 4 / per_tile).max(1);
-            for first in (0..*tiles).step_by(batch) {
-                let (count, at) = (batch.min(tiles - first), ranges.len() - section.first_tile);
-                let (mut records, mut outer) =
-                    (vec![0u32; count * per_tile], vec![0u32; count * per_outer.max(1)]);
-                let pieces =
-                    records.par_chunks_mut(per_tile).zip(outer.par_chunks_mut(per_outer.max(1))).enumerate();
-                ranges.par_extend(pieces.map_init(
-                    || matrix.row_buffer(),
-                    |row, (tile, (records, outer))| {
-                        pack::tile(matrix, (first + tile) * TILE, &section, row, records, outer)
-                    },
-                ));
-                arena.queue.write(
-                    &buffer,
-                    4 * (section.start + at * per_tile) as u64,
-                    bytemuck::cast_slice(&records),
-                )?;
-                if per_outer > 0 {
-                    arena.queue.write(
-                        &buffer,
-                        4 * (section.outer_start() + at * per_outer) as u64,
-                        bytemuck::cast_slice(&outer),
-                    )?;
-                }
-                matrix
-                    .source
-                    .release((first * TILE).min(matrix.rows)..((first + count) * TILE).min(matrix.rows));
-                advance(4 * (count * (per_tile + per_outer)) as u64);
+        let tiles: Vec<_> = (self.parts.iter())
+            .flat_map(|(matrix, tiles)| (0..*tiles).map(move |tile| (matrix, tile * TILE)))
+            .collect();
+        let (mut ranges, [packing, sending]) = (Vec::new(), slabs);
+        let mut send = |slab: &Slab| {
+            let mut pieces = slab.pieces.iter().filter(|(_, words)| !words.is_empty());
+            pieces.try_for_each(|(at, words)| {
+                arena.queue.write(&buffer, 4 * *at as u64, bytemuck::cast_slice(words))
+            })
+        };
+        let mut pending = false;
+        for section in self.sections.iter() {
+            let batch = (SLAB / 4 / section.tile_records()).max(1);
+            for (index, tiles) in tiles[section.first_tile..][..section.tiles].chunks(batch).enumerate() {
+                let pack = || packing.pack(&section, index * batch, tiles, &mut ranges);
+                rayon::join(pack, || if pending { send(sending) } else { Ok(()) }).1?;
+                advance(4 * (tiles.len() * (section.tile_records() + section.tile_outer())) as u64);
+                std::mem::swap(packing, sending);
+                pending = true;
             }
         }
+        send(sending)?;
         Ok(Packed { sections: self.sections, buffer, ranges: arena.constant(&ranges)? })
+    }
+}
+
+/// Packed tiles on their way to the device: records and outer factors, each with the word where they go. Its
+/// memory is used again, since fresh pages cost as much as packing.
+#[derive(Default)]
+pub struct Slab {
+    pieces: [(usize, Vec<u32>); 2],
+}
+
+impl Slab {
+    /// Each of `tiles` is a matrix and its first feature. They start at tile `at` of the section.
+    fn pack(&mut self, section: &Section, at: usize, tiles: &[(&Matrix, usize)], ranges: &mut Vec<f32>) {
+        let (per_tile, per_outer) = (section.tile_records(), section.tile_outer());
+        let [(records_at, records), (outer_at, outer)] = &mut self.pieces;
+        (*records_at, *outer_at) = (section.start + at * per_tile, section.outer_start() + at * per_outer);
+        records.resize(tiles.len() * per_tile, 0);
+        outer.resize(tiles.len() * per_outer.max(1), 0);
+        let pieces = records.par_chunks_mut(per_tile).zip(outer.par_chunks_mut(per_outer.max(1))).zip(tiles);
+        ranges.par_extend(pieces.map_init(
+            || tiles[0].0.row_buffer(),
+            |row, ((records, outer), &(matrix, first))| {
+                pack::tile(matrix, first, section, row, records, outer)
+            },
+        ));
+        outer.truncate(tiles.len() * per_outer);
+        for run in tiles.chunk_by(|a, b| std::ptr::eq(a.0, b.0)) {
+            let (matrix, first) = run[0];
+            matrix.source.release(first.min(matrix.rows)..(first + run.len() * TILE).min(matrix.rows));
+        }
     }
 }

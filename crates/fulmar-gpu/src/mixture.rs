@@ -2,25 +2,26 @@
 
 use crate::{
     context::{Work, launch},
-    cooperative::{BUNDLE, Product},
     kernels::{
-        CHUNK, UNITS,
-        bulk::Gate,
-        experts::Expert,
-        gemm::{Cooperative, Kind},
+        CHUNK, Kernel, TILE, UNITS,
+        combine::{Combine, Converge},
+        experts::{Expert, Source},
         project::Tiling,
-        route::{Route, Sort},
+        route::Route,
+        sort::Sort,
+        task::Kind,
     },
-    launch::{Buffer, Products, Result, Target},
+    launch::{Buffer, Result, Target},
     layers::padded,
     matrices::{Packed, Stack},
+    products::{Engine, Product},
     scratch::Scratch,
     section::Sections,
 };
 use fulmar_core::{Activation, Experts, Linear, Phase, SharedExpert};
 
 /// With no more rows than this, so few share an expert that sorting them does not pay.
-const FEW_ROWS: usize = 4;
+pub const FEW_ROWS: usize = 4;
 
 pub struct Mixture<M = Packed, V = Buffer> {
     pub route: Route,
@@ -28,9 +29,14 @@ pub struct Mixture<M = Packed, V = Buffer> {
     /// Both count a shared expert that is stacked with the others.
     pub experts: usize,
     pub ways: usize,
+    pub hidden: usize,
     pub activation: Activation,
     /// The gates and up projections, and then the down projections, each with any biases.
     pub products: [(M, Option<V>); 2],
+    /// The table for [`Combine`], unless a general join follows.
+    pub ending: Option<V>,
+    /// Its input was staged aside.
+    pub aside: bool,
 }
 
 /// The shared expert, if it is shaped like the others and so can run as one of them.
@@ -59,45 +65,63 @@ impl Mixture<Stack, Vec<u32>> {
             scales: padded(experts.router.routing.scales.iter().flat_map(|scales| scales.iter().copied())),
             experts: all.len(),
             ways,
+            hidden: experts.hidden(),
             activation: experts.activation,
             products: [stack(&[0, 1])?, stack(&[2])?],
+            ending: None,
+            aside: false,
         })
     }
 }
 
 impl Mixture {
-    /// Everything after the router's projection. `route` is this layer's, fitted to the staged input.
+    /// Everything after the router's projection. In `bulk`, inputs are fully normalised and nothing is staged.
     pub fn work(
         &self,
         target: &Target,
-        (phase, rows): (Phase, usize),
-        route: Route,
+        (phase, rows, bulk): (Phase, usize, bool),
         (meta, scratch): (&Buffer, &Scratch),
         work: &mut Vec<Work>,
     ) {
-        let Scratch { normed, squares, branch, scores, routes, order, bundles, results, unused, .. } =
-            scratch;
-        work.push(launch(route, [rows, 1, 1], &[&self.scales, scores, squares, routes]));
-        let (pairs, sorted) = (rows * self.ways, phase == Phase::Prefill || rows > FEW_ROWS);
-        if let (Products::Cooperative(matrix), Phase::Prefill) = (target.products, phase) {
-            return self.cooperate(target, matrix, rows, (meta, scratch), work);
-        }
-        let size = match (target.isa.ptx, phase) {
-            (true, Phase::Prefill) if pairs > 40 * self.experts => 64,
-            (true, Phase::Prefill) => 32,
-            (true, Phase::Decode) | (false, Phase::Prefill) => 8,
-            (false, Phase::Decode) if sorted => 4,
-            (false, Phase::Decode) => 1,
+        let Scratch {
+            stream, normed, squares, branch, scores, routes, order, bundles, results, unused, ..
+        } = scratch;
+        let (&Self { experts, ways, .. }, isa, pairs) = (self, target.isa, rows * self.ways);
+        let route = Route { norm: self.route.norm.filter(|_| !bulk), ..self.route };
+        let [first, down] = self.products.each_ref().map(|(weights, _)| weights);
+        let engines = [first, down].map(|weights| Engine::new(target, weights.sections, true));
+        let engine = engines[0].filter(|_| bulk && engines[0] == engines[1]);
+        // Unsorted pairs each have their row of input in shared memory.
+        let long = |weights: &Packed| 2 * CHUNK * weights.sections.chunks() + 4096 > target.shared_bytes;
+        let sorted = phase == Phase::Prefill || rows > FEW_ROWS || long(first) || long(down);
+        let size = match (engine, isa.ptx, phase) {
+            (Some(engine), ..) => engine.bundle(pairs / experts),
+            (_, true, Phase::Prefill) if pairs > 40 * experts => 64,
+            (_, true, Phase::Prefill) => 32,
+            (_, true, Phase::Decode) | (_, false, Phase::Prefill) => 8,
+            (_, false, Phase::Decode) if sorted => 4,
+            (_, false, Phase::Decode) => 1,
         };
-        let sort = Sort { isa: target.isa, experts: self.experts, ways: self.ways, rows: size };
+        let sort = Sort { isa, experts, ways, rows: size };
         if sorted {
-            work.push(launch(sort, [self.experts, 1, 1], &[meta, routes, order, bundles]));
+            work.push(launch(route, [rows, 1, 1], &[&self.scales, scores, squares, routes]));
+            work.push(launch(sort, [experts, 1, 1], &[meta, routes, order, bundles]));
         }
-        let stages = [(Some(self.activation), normed, branch), (None, branch, results)];
-        for ((weights, bias), (activation, input, out)) in self.products.iter().zip(stages) {
+        let padded = down.sections.tiles() / experts * TILE;
+        let ending = self.ending.as_ref().map(|table| (Combine { isa, padded, ways, stages: !bulk }, table));
+        let input = if self.aside { &scratch.asides[1] } else { normed };
+        let stages = [
+            (Some(self.activation), Source::Scores(route), (input, rows), branch),
+            (None, Source::Records, (branch, pairs), results),
+        ];
+        for ((weights, bias), (activation, source, input, out)) in self.products.iter().zip(stages) {
+            if let Some(engine) = engine {
+                let (bias, kind) = (bias.as_ref(), Kind::Routed { sort, ways: pairs / input.1 });
+                Product { engine, weights, bias, kind, activation, input, out }.work(target, scratch, work);
+                continue;
+            }
             let Packed { sections, buffer, .. } = weights;
-            let (teams, tiling) = shape(target, *sections, self.experts, activation.is_some(), phase);
-            let Sort { isa, experts, ways, rows } = sort;
+            let (teams, tiling) = shape(target, *sections, experts, activation.is_some(), (phase, sorted));
             let kernel = Expert {
                 isa,
                 sections: *sections,
@@ -105,44 +129,47 @@ impl Mixture {
                 bias: bias.is_some(),
                 experts,
                 ways,
-                sorted,
-                rows,
+                hidden: self.hidden,
+                source: if sorted { Source::Bundles } else { source },
+                rows: size,
                 teams,
                 tiling,
             };
             debug_assert!(kernel.shared_bytes() <= target.shared_bytes);
-            let grid = [kernel.groups(), if sorted { sort.bundles(pairs) } else { pairs }, 1];
-            let bias = bias.as_ref().unwrap_or(unused);
-            work.push(launch(kernel, grid, &[buffer, buffer, bias, routes, order, bundles, input, out]));
+            let (bias, input) = (bias.as_ref().unwrap_or(unused), input.0);
+            if let Some(((combine, table), kernel)) = ending.zip(converging(target, kernel, rows)) {
+                let buffers = [buffer, buffer, bias, table, routes, input, stream, normed, squares];
+                return work.push(launch(Converge(kernel, combine), [padded / TILE, rows, 1], &buffers));
+            }
+            work.push(launch(
+                kernel,
+                kernel.grid(if sorted { sort.bundles(pairs) } else { pairs }),
+                &[buffer, buffer, bias, &self.scales, scores, squares, routes, order, bundles, input, out],
+            ));
         }
-    }
-
-    fn cooperate(
-        &self,
-        target: &Target,
-        matrix: Cooperative,
-        rows: usize,
-        (meta, scratch): (&Buffer, &Scratch),
-        work: &mut Vec<Work>,
-    ) {
-        let Scratch { normed, wide, branch, routes, order, bundles, results, .. } = scratch;
-        let (&Self { experts, ways, activation, .. }, isa, pairs) = (self, target.isa, rows * self.ways);
-        let sort = Sort { isa, experts, ways, rows: BUNDLE };
-        let product = |index: usize, sets, ways, input, out| {
-            let ((weights, bias), kind) = (&self.products[index], Kind::Routed { experts, sets, ways });
-            let (bias, input, bundles) = (bias.as_ref(), (input, pairs / ways), Some(sort.bundles(pairs)));
-            Product { weights, bias, kind, input, out, bundles }.work(target, matrix, scratch)
-        };
-        let runs = self.products[1].0.sections.chunks() * CHUNK / 8;
-        work.push(launch(sort, [experts, 1, 1], &[meta, routes, order, bundles]));
-        work.extend(product(0, 2, ways, normed, wide));
-        work.push(launch(Gate { isa, activation, runs }, [runs.div_ceil(UNITS), pairs, 1], &[wide, branch]));
-        work.extend(product(1, 1, 1, branch, results));
+        if let Some((kernel, table)) = ending {
+            let grid = [(padded / 2).div_ceil(UNITS), rows, 1];
+            work.push(launch(kernel, grid, &[table, routes, results, stream, normed, squares]));
+        }
     }
 }
 
-/// The teams in a workgroup, and the shape of each. It does not depend on the count of rows.
-fn shape(target: &Target, sections: Sections, experts: usize, gated: bool, phase: Phase) -> (usize, Tiling) {
+/// The down projections as they run within [`Converge`], if each of its large workgroups has a multiprocessor.
+fn converging(target: &Target, down: Expert, rows: usize) -> Option<Expert> {
+    let kernel = Expert { teams: down.ways, tiling: Tiling { tiles: 1, ..down.tiling }, ..down };
+    let fits = kernel.units() <= target.units && kernel.shared_bytes() <= target.shared_bytes;
+    (down.source == Source::Records && fits && rows * down.expert_tiles() <= target.processors)
+        .then_some(kernel)
+}
+
+/// The teams in a workgroup, and the shape of each. Their warps do not depend on the count of rows.
+fn shape(
+    target: &Target,
+    sections: Sections,
+    experts: usize,
+    gated: bool,
+    (phase, sorted): (Phase, bool),
+) -> (usize, Tiling) {
     let (sets, chunks, light) = (1 + usize::from(gated), sections.chunks(), sections.held() <= 20);
     if target.isa.ptx && phase == Phase::Prefill {
         // Arithmetic is the limit, so each warp takes whole rows and as many tiles as its registers hold.
@@ -152,6 +179,9 @@ fn shape(target: &Target, sections: Sections, experts: usize, gated: bool, phase
     }
     // Memory is the limit, so as many of the weights as possible are in flight at once.
     let warps = chunks.div_ceil(chunks.div_ceil(8).max(2));
-    let depth = if target.isa.ptx && light { chunks.div_ceil(warps).min(2) } else { 1 };
-    (1, Tiling { warps, tiles: 2 / sets, depth })
+    // For a few rows, the gates leave registers for the down projections to start early.
+    let deep = target.isa.ptx && light && (sorted || !gated);
+    let depth = if deep { chunks.div_ceil(warps).min(2) } else { 1 };
+    let tiles = if sorted || !target.isa.ptx { 2 / sets } else { 1 };
+    (1, Tiling { warps, tiles, depth })
 }

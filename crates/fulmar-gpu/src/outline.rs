@@ -17,16 +17,17 @@ use crate::{
         route::Route,
         touch::{Groups, Inject},
     },
-    launch::{Products, Result, Target},
+    launch::{Result, Target},
     layers::{Ending, Gains, Input, Layer, Outline, Projection, padded},
     matrices::Stack,
     mixture::{Mixture, stackable},
+    products::Engine,
 };
 use fulmar_core::{
     Activation, Attend, CacheFormat, DeltaRule, Experts, Float, LayerInputs, Linear, Matrix, Norm, Op, Plan,
 };
 use std::{ops::Range, slice};
-use tables::{attention_shape, attention_table, pair_up, paired};
+use tables::{attention_shape, attention_table, pair_up, paired, value_epsilon};
 
 type Words = Vec<u32>;
 
@@ -39,6 +40,8 @@ struct Builder<'a> {
     caches: Vec<usize>,
     /// The kernel that would end the present branch, with no effect yet.
     ending: Join,
+    /// The norm of a dense branch that has run, and that the experts' join will take up.
+    beside: Option<&'a Norm>,
     /// The present stage: its first layer, the end of its operations, and the norm that follows them.
     first: usize,
     end: usize,
@@ -48,10 +51,24 @@ struct Builder<'a> {
 impl Outline {
     pub fn new(plan: &Plan, cache: CacheFormat, target: &Target) -> Result<Self> {
         let (width, buffer_bytes) = (plan.width(), target.buffer_bytes);
-        let blank = Join { isa: target.isa, width, padded: width.next_multiple_of(CHUNK), ..Join::default() };
+        let padded = width.next_multiple_of(CHUNK);
+        let units = (padded / 8)
+            .div_ceil((padded / 8).div_ceil(target.units.min(512) / 64 * 64))
+            .next_multiple_of(64);
+        let blank = Join { isa: target.isa, width, padded, units, ..Join::default() };
         let (layers, caches, norm) = (Vec::new(), Vec::new(), &plan.norm);
-        let mut builder =
-            Builder { plan, cache, target, layers, caches, ending: blank, first: 0, end: 0, norm };
+        let mut builder = Builder {
+            plan,
+            cache,
+            target,
+            layers,
+            caches,
+            ending: blank,
+            beside: None,
+            first: 0,
+            end: 0,
+            norm,
+        };
         builder.scale(plan.ends.embedding_scale);
         plan.ends.layer_inputs.iter().try_for_each(|inputs| builder.layer_inputs(inputs))?;
         let [ops, _] = plan.stages(false);
@@ -75,7 +92,16 @@ impl Outline {
     }
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
+    /// The norm through which `next`, or else the head, first reads the stream.
+    fn norm_of(&self, next: Option<&'a Op>) -> Option<&'a Norm> {
+        match next {
+            Some(Op::Experts(experts)) => experts.router.norm.as_ref().or(Some(&experts.norm)),
+            Some(other) => other.input_norm(),
+            None => Some(self.norm),
+        }
+    }
+
     fn scale(&mut self, scale: f32) {
         if scale != 1.0 {
             self.join(Effect::Add, [None; 2], [0.0, scale]);
@@ -140,17 +166,24 @@ impl Builder<'_> {
                 self.layers.push(Layer::Inject { kernel, start: vec![(input * size) as u32] });
             }
             (Op::Accumulate(linear), next) => {
-                let next = match next {
-                    Some(Op::Experts(experts)) => experts.router.norm.as_ref().or(Some(&experts.norm)),
-                    other => other.and_then(Op::input_norm),
-                };
                 let mut projection = self.projection(slice::from_ref(linear), Output::Residual, None)?;
-                projection.vectors.extend(gains(next.unwrap_or(self.norm)).weights);
+                projection.vectors.extend(gains(self.norm_of(next).unwrap_or(self.norm)).weights);
                 self.layers.push(Layer::Project(Projection { input: Input::Branch, ..projection }));
             }
             (Op::Output(linear), _) => self.output(linear, Input::Branch)?,
+            (Op::Hold(Some(norm)), Some(Op::Experts(experts))) if self.stage_aside(experts) => {
+                self.beside = Some(norm)
+            }
             (Op::Hold(norm), _) => self.join(Effect::Hold, [norm.as_ref(), None], [1.0; 2]),
-            (Op::Join(join), _) => {
+            (Op::Join(join), next) => {
+                let bare = join.norm.is_none() && !join.held && !self.ending.projected;
+                if let Some(norm) = self.norm_of(next).filter(|norm| bare && !norm.centred) {
+                    let table = [self.scales([join.scale, join.stream_scale]), gains(norm).weights].concat();
+                    if let Some(Layer::Experts(mixture)) = self.layers.last_mut() {
+                        (mixture.ending, self.ending.ways) = (Some(table), 0);
+                        return Ok(());
+                    }
+                }
                 let effect = if join.held { Effect::AddHeld } else { Effect::Add };
                 self.join(
                     effect,
@@ -162,12 +195,22 @@ impl Builder<'_> {
         Ok(())
     }
 
+    /// The first row of a join's table.
+    fn scales(&self, scales: [f32; 2]) -> Words {
+        let mut row = scales.map(f32::to_bits).to_vec();
+        row.resize(self.ending.padded, 0);
+        row
+    }
+
     fn join(&mut self, effect: Effect, norms: [Option<&Norm>; 2], scales: [f32; 2]) {
-        let mut table = scales.map(f32::to_bits).to_vec();
-        table.resize(self.ending.padded, 0);
-        table.extend(norms.into_iter().flatten().flat_map(|norm| gains(norm).weights));
+        let mut table = self.scales(scales);
+        let beside = self.beside.take();
+        table.extend([beside].into_iter().chain(norms).flatten().flat_map(|norm| gains(norm).weights));
         let [norm, sum_norm] = norms.map(|norm| norm.map(normal));
-        self.layers.push(Layer::Join { kernel: Join { effect, norm, sum_norm, ..self.ending }, table });
+        self.layers.push(Layer::Join {
+            kernel: Join { effect, beside: beside.map(normal), norm, sum_norm, ..self.ending },
+            table,
+        });
         self.ending = Join { ways: 0, projected: false, ..self.ending };
     }
 
@@ -175,7 +218,7 @@ impl Builder<'_> {
     fn stage(&mut self, norm: Option<&Norm>) -> Option<Gains<Words>> {
         match self.last() {
             Some(Layer::Store { .. }) => return None,
-            None | Some(Layer::Project(Projection { output: Output::Residual, .. })) => {
+            last if last.as_deref().is_none_or(Layer::is_residual) => {
                 if let Some(norm) = norm.filter(|norm| !norm.centred) {
                     return Some(gains(norm));
                 }
@@ -184,6 +227,25 @@ impl Builder<'_> {
         }
         self.stage_fully(norm);
         None
+    }
+
+    /// Has the join before a dense branch stage the stream for these experts too, which saves two more. Returns
+    /// whether it can.
+    fn stage_aside(&mut self, experts: &Experts) -> bool {
+        let (Some(router), None) = (&experts.router.norm, &experts.shared) else { return false };
+        let [
+            ..,
+            Layer::Join { kernel, table },
+            Layer::Project(Projection { output: Output::Gated(_), .. }),
+            Layer::Project(_),
+        ] = &mut self.layers[self.first..]
+        else {
+            return false;
+        };
+        let norms = [router, &experts.norm];
+        kernel.asides = norms.iter().all(|norm| kernel.next == Some(normal(norm)));
+        table.extend(norms.into_iter().filter(|_| kernel.asides).flat_map(|norm| gains(norm).weights));
+        kernel.asides
     }
 
     /// The stage's latest layer that touches the stream.
@@ -234,7 +296,8 @@ impl Builder<'_> {
                 words.into_iter().map(|word| half::bf16::from_f32(f32::from_bits(word))).collect();
             bytemuck::pod_collect_to_vec(&halves)
         };
-        let narrows = self.target.products == Products::Cublas && output != Output::Residual;
+        let cublas = matches!(Engine::new(self.target, weights.sections, false), Some(Engine::Cublas { .. }));
+        let narrows = cublas && output != Output::Residual;
         let bias = if narrows { bias.map(narrow) } else { bias };
         Ok(Projection { weights, output, input: Input::Stream, norm, vectors, bias })
     }
@@ -245,7 +308,8 @@ impl Builder<'_> {
         let shape = attention_shape(attend, self.plan.pools.len(), self.cache, self.target);
         let (mut start, clip) = (attend.parts()[3], attend.adjust.clip.map(Real::new));
         for (part, (len, grouped)) in attend.parts().into_iter().zip(&attend.adjust.norms).enumerate() {
-            if len > 0 && (grouped.is_some() || clip.is_some()) {
+            let fused = part == 2 && value_epsilon(attend).is_some();
+            if len > 0 && !fused && (grouped.is_some() || clip.is_some()) {
                 let (size, norm) = grouped.as_ref().map_or((len, None), |own| (own.group, Some(&own.norm)));
                 // Queries and keys have been reordered, and values not.
                 let source = |at: usize| {
@@ -299,23 +363,26 @@ impl Builder<'_> {
             .map(|part| part.weights.rows.next_multiple_of(TILE))
             .sum::<usize>()
             .next_multiple_of(CHUNK);
-        let mut norm = self.stage(router.norm.as_ref().or(Some(&experts.norm)));
+        let aside = self.beside.is_some();
+        let mut norm = if aside { None } else { self.stage(router.norm.as_ref().or(Some(&experts.norm))) };
         let projection = self.projection(&scores, Output::Logits { offset: 0, stride }, norm.clone())?;
-        self.layers.push(Layer::Project(projection));
-        if router.norm.is_some() {
+        let input = if aside { Input::Aside } else { Input::Stream };
+        self.layers.push(Layer::Project(Projection { input, ..projection }));
+        if router.norm.is_some() && !aside {
             norm = self.stage(Some(&experts.norm));
         }
         let route = Route {
             isa: self.target.isa,
+            lanes: self.target.plane.min(32),
             experts: experts.count(),
             active: router.routing.active,
             renormalise: router.routing.renormalise,
             scaled: router.routing.scales.is_some(),
             shared: shared.is_some(),
             stride,
-            norm: norm.as_ref().map(|norm| (self.ending.width, self.ending.padded, norm.epsilon)),
+            norm: norm.as_ref().map(|norm| (self.ending.width, norm.epsilon)),
         };
-        let mixture = Mixture::new(experts, route)?;
+        let mixture = Mixture { aside, ..Mixture::new(experts, route)? };
         self.ending.ways = mixture.ways;
         self.layers.push(Layer::Experts(Box::new(mixture)));
         let Some(one) = unstacked else { return Ok(()) };

@@ -1,12 +1,12 @@
 //! Rearranges rows of weights into the layout of [`crate::section`].
 
 use crate::{
-    kernels::{CHUNK, TILE},
+    kernels::TILE,
     section::{Section, planes, slot, step_field},
 };
 use fulmar_core::{Code, Float, Layout, Matrix, Quant, Row};
 
-/// Packs features `first..first + 16` of a matrix into zeroed memory; those past its end stay zero.
+/// Packs features `first..first + 16` of a matrix with zeros past its end.
 /// Returns a bound on the magnitude of their weights.
 pub fn tile(
     matrix: &Matrix,
@@ -16,6 +16,8 @@ pub fn tile(
     records: &mut [u32],
     outer: &mut [u32],
 ) -> f32 {
+    records.fill(0);
+    outer.fill(0);
     let mut bound = 0f32;
     for feature in 0..TILE.min(matrix.rows.saturating_sub(first)) {
         matrix.source.read(first + feature, row);
@@ -75,48 +77,73 @@ fn gather(run: u64, width: usize) -> u32 {
 
 fn codes(row: &Row, quant: Quant, section: &Section, feature: usize, records: &mut [u32]) {
     let (record, side_words, side) = (section.record_words(), section.side_words(), feature / 8);
-    let widths = planes(quant.code.bits());
-    for (group, codes) in row.codes.chunks(32).enumerate() {
-        let mut runs = [0u64; 4];
-        bytemuck::cast_slice_mut(&mut runs)[..codes.len()].copy_from_slice(codes);
-        let mut words = [0u32; 8];
-        for (index, &run) in runs.iter().enumerate() {
-            if quant.code == Code::Gf4 {
-                let scale = row.scales.get(4 * group + index).map_or(0, |&scale| quant.scale.to_bits(scale));
-                words[index] = gather(run, 3) | (scale & 15) << 12 | (scale >> 4) << 28;
-            } else if widths[0] == 8 {
-                let swap_middle =
-                    |word: u32| word & 0xff00_00ff | word >> 8 & 0xff00 | word << 8 & 0x00ff_0000;
-                (words[2 * index], words[2 * index + 1]) =
-                    (swap_middle(run as u32), swap_middle((run >> 32) as u32));
-            } else {
-                let mut below = 0;
-                for &width in widths {
-                    words[below + index * width / 4] |=
-                        gather(run >> below, width) << (4 * index * width % 16);
-                    below += width;
-                }
-            }
+    // Where each word of the feature's first record lies; those of the next three lanes follow at a stride.
+    let place = |word: usize| match word < record / 4 * 4 {
+        true => (word / 4 * 128 + feature % 8 * 16 + word % 4, 4),
+        false => (word * 32 + feature % 8 * 4, 1),
+    };
+    let at = |(first, stride), group: usize| group / 4 * 32 * record + first + group % 4 * stride;
+    let places: [_; 8] = std::array::from_fn(|word| place(side * side_words + word));
+    let split = match (quant.code, quant.code.bits()) {
+        (Code::Gf4, _) => {
+            |runs: &Runs| std::array::from_fn(|index| runs.get(index).map_or(0, |&run| gather(run, 3)))
         }
-
-        let block = &mut records[group * 32 / CHUNK * 32 * record..][..32 * record];
-        let lane = feature % 8 * 4 + group % 4;
-        let at = |word: usize| {
-            if word < record / 4 * 4 { word / 4 * 128 + lane * 4 + word % 4 } else { word * 32 + lane }
-        };
-        for (word, &value) in words[..side_words].iter().enumerate() {
-            block[at(side * side_words + word)] = value;
+        (_, 2) => split::<2>,
+        (_, 3) => split::<3>,
+        (_, 4) => split::<4>,
+        (_, 5) => split::<5>,
+        (_, 6) => split::<6>,
+        _ => split::<8>,
+    };
+    let (whole, rest) = row.codes.as_chunks::<32>();
+    let mut last = [0; 32];
+    last[..rest.len()].copy_from_slice(rest);
+    for (group, codes) in whole.iter().chain((!rest.is_empty()).then_some(&last)).enumerate() {
+        let words = split(&bytemuck::cast(*codes));
+        for word in 0..side_words {
+            records[at(places[word], group)] = words[word];
         }
-        for part in 0..if quant.nesting.is_some() { 32 / quant.group } else { 0 } {
-            let (index, (bit, width)) =
-                (group * (32 / quant.group) + part, step_field(quant, side, part * quant.group));
+    }
+    if quant.code == Code::Gf4 {
+        for (run, &scale) in row.scales.iter().enumerate() {
+            let scale = quant.scale.to_bits(scale);
+            records[at(places[run % 4], run / 4)] |= (scale & 15) << 12 | (scale >> 4) << 28;
+        }
+    }
+    let parts = if quant.nesting.is_some() { 32 / quant.group } else { 0 };
+    for part in 0..parts {
+        let ((bit, width), place) = (step_field(quant, side, part * quant.group), place(record - 1));
+        for group in 0..whole.len() {
+            let index = group * parts + part;
             let steps = match quant.offset {
                 true => row.scale_steps[index] as u32 | (row.offset_steps[index] as u32) << width,
                 false => (i32::from(row.scale_steps[index]) + 128) as u32,
             };
-            block[at(record - 1)] |= steps << bit;
+            records[at(place, group)] |= steps << bit;
         }
     }
+}
+
+/// A lane's 32 codes, a byte each.
+type Runs = [u64; 4];
+
+/// One side of a record.
+fn split<const BITS: usize>(runs: &Runs) -> [u32; 8] {
+    let mut words = [0; 8];
+    for (index, &run) in runs.iter().enumerate() {
+        if BITS == 8 {
+            let swap_middle = |word: u32| word & 0xff00_00ff | word >> 8 & 0xff00 | word << 8 & 0x00ff_0000;
+            (words[2 * index], words[2 * index + 1]) =
+                (swap_middle(run as u32), swap_middle((run >> 32) as u32));
+        } else {
+            let mut below = 0;
+            for &width in const { planes(BITS) } {
+                words[below + index * width / 4] |= gather(run >> below, width) << (4 * index * width % 16);
+                below += width;
+            }
+        }
+    }
+    words
 }
 
 fn factors(row: &Row, quant: Quant, section: &Section, feature: usize, outer: &mut [u8]) {

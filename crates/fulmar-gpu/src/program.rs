@@ -3,30 +3,33 @@
 use crate::{
     attend::{Attention, Operands},
     context::{Work, launch},
-    cooperative,
     encode::Extent,
     kernels::{
         CHUNK, TILE, UNITS,
         attention::{Shape, rotate::Append},
-        bulk::{Dequantise, Gate, Normalise},
+        bulk::Normalise,
         delta::{Convolve, Delta, Finish, Recur},
         draft::Way,
-        gemm::Kind,
         join::Join,
         meta,
         project::{Output, Project},
-        route::Route,
         sample::{Choose, SLICE, Scan},
         stream::{Embed, Stage},
+        task::Kind,
         touch::{Cap, Damp},
     },
-    launch::{Buffer, Command, Product, ProductShape, Products, Target},
+    launch::{Buffer, Command, Products, Target},
     layers::{Ending, Gains, Input, Layer, Layers, Projection},
     matrices::Packed,
-    scratch::{Scratch, is_plain, slab_tiles},
+    mixture::FEW_ROWS,
+    products::{Engine, Product},
+    scratch::Scratch,
     tiling,
 };
 use fulmar_core::Phase;
+
+/// The most bytes of a projection that wait in the second-level cache while experts pass through it.
+const PREFETCHED: usize = 20 << 20;
 
 pub struct Program<'a> {
     pub target: &'a Target,
@@ -44,7 +47,7 @@ impl Program<'_> {
         let Self { layers, scratch, extent, .. } = self;
         let ([before, after], mut work) = (layers.stages(extent.drafts), Vec::new());
         if extent.upkeep {
-            after.iter().for_each(|layer| self.layer(layer, &mut work));
+            after.iter().for_each(|layer| self.layer(layer, None, &mut work));
             return work;
         }
         self.look_up(&layers.embedding, layers.width, &scratch.stream, &mut work);
@@ -56,9 +59,9 @@ impl Program<'_> {
             Some(Layer::Project(Projection { norm: Some(norm), .. })) => work.push(self.stage(norm, false)),
             _ => {}
         }
-        for layer in before {
+        for (index, layer) in before.iter().enumerate() {
             starts.push(work.len());
-            self.layer(layer, &mut work);
+            self.layer(layer, self.prefetched(before, index), &mut work);
             if extent.phase == Phase::Prefill && matches!(layer, Layer::Attend { .. } | Layer::Recur { .. }) {
                 work.push(Command::Break);
             }
@@ -66,7 +69,7 @@ impl Program<'_> {
         starts.push(work.len());
         if extent.picks > 0 {
             // When every row is picked, a residual projection has staged them already.
-            let staged = matches!(own.next_back(), Some(Layer::Project(_))) && !self.is_bulk();
+            let staged = own.next_back().is_some_and(Layer::is_residual) && !self.is_bulk();
             match &ending.centred {
                 Some((kernel, table)) => work.push(self.join(*kernel, table)),
                 None if staged && extent.picks == extent.rows => {}
@@ -82,7 +85,21 @@ impl Program<'_> {
         self.extent.phase == Phase::Prefill && self.target.products != Products::Narrow
     }
 
-    fn layer(&self, layer: &Layer, work: &mut Vec<Work>) {
+    /// Memory idles from a mixer's output projection until experts are chosen. So that projection prefetches the
+    /// one that follows the experts.
+    fn prefetched<'a>(&self, layers: &'a [Layer], index: usize) -> Option<&'a Packed> {
+        let is_mixer = |layer: &Layer| matches!(layer, Layer::Attend { .. } | Layer::Recur { .. });
+        let few =
+            self.target.isa.overlap && self.extent.phase == Phase::Decode && self.extent.rows <= FEW_ROWS;
+        layers[..index].last().filter(|layer| few && is_mixer(layer))?;
+        let block = layers[index..].iter().take_while(|layer| !is_mixer(layer));
+        match block.skip_while(|layer| !matches!(layer, Layer::Experts(_))).last()? {
+            Layer::Project(Projection { weights, input: Input::Stream, .. }) => Some(weights),
+            _ => None,
+        }
+    }
+
+    fn layer(&self, layer: &Layer, later: Option<&Packed>, work: &mut Vec<Work>) {
         let (Scratch { stream, normed, wide, branch, inputs, scores, features, unused, .. }, rows) =
             (self.scratch, self.extent.rows);
         match layer {
@@ -92,17 +109,18 @@ impl Program<'_> {
                 if self.is_bulk() {
                     work.extend(norm.take().map(|norm| self.normalise(norm)));
                 }
-                let out = match output {
+                let engine = Engine::new(self.target, weights.sections, false).filter(|_| self.is_bulk());
+                let out = match (output, engine) {
                     // Scores must not be rounded to bf16, and are few.
-                    Output::Logits { .. } => scores,
-                    _ if self.is_bulk() => return self.project_bulk(projection, work),
-                    Output::Plain => wide,
-                    Output::Gated(_) => branch,
-                    Output::Residual => normed,
+                    (Output::Logits { .. }, _) => scores,
+                    (_, Some(engine)) => return self.project_bulk(projection, engine, work),
+                    (Output::Plain, _) => wide,
+                    (Output::Gated(_), _) => branch,
+                    (Output::Residual, _) => normed,
                 };
                 let (input, count) = (self.input(projection), (meta::ROWS, rows));
                 work.push(self.project(
-                    (weights, *output),
+                    (weights, *output, later),
                     norm,
                     (vectors, bias.is_some()),
                     count,
@@ -112,8 +130,8 @@ impl Program<'_> {
             Layer::Attend { shape, table, cache } => self.attend(*shape, table, &self.caches[*cache], work),
             Layer::Recur { delta, table, cache } => self.recur(*delta, table, &self.caches[*cache], work),
             Layer::Experts(mixture) => {
-                let route = Route { norm: mixture.route.norm.filter(|_| !self.is_bulk()), ..mixture.route };
-                mixture.work(self.target, (self.extent.phase, rows), route, (self.meta, self.scratch), work);
+                let step = (self.extent.phase, rows, self.is_bulk());
+                mixture.work(self.target, step, (self.meta, self.scratch), work);
             }
             Layer::Join { kernel, table } => work.push(self.join(*kernel, table)),
             Layer::Groups { kernel, gains } => {
@@ -143,6 +161,7 @@ impl Program<'_> {
         match projection.input {
             Input::Stream => &self.scratch.normed,
             Input::Branch => &self.scratch.branch,
+            Input::Aside => &self.scratch.asides[0],
             Input::Features => &self.scratch.features,
         }
     }
@@ -163,9 +182,14 @@ impl Program<'_> {
     }
 
     fn join(&self, kernel: Join, table: &Buffer) -> Work {
-        let Scratch { stream, normed, wide, held, routes, results, .. } = self.scratch;
+        let Scratch { stream, normed, wide, held, asides: [first, second], routes, results, .. } =
+            self.scratch;
         let rows = if kernel.picked { self.extent.picks } else { self.extent.rows };
-        launch(kernel, [rows, 1, 1], &[self.meta, table, wide, results, routes, held, stream, normed])
+        launch(
+            kernel,
+            [rows, 1, 1],
+            &[self.meta, table, wide, results, routes, held, stream, normed, first, second],
+        )
     }
 
     fn normalise(&self, norm: &Gains) -> Work {
@@ -188,87 +212,32 @@ impl Program<'_> {
     /// `count` is the header word that counts the rows, and `live` its value.
     fn project(
         &self,
-        (weights, output): (&Packed, Output),
+        (weights, output, later): (&Packed, Output, Option<&Packed>),
         norm: Option<&Gains>,
         (vectors, bias): (&Buffer, bool),
         (count, live): (usize, usize),
         [input, out]: [&Buffer; 2],
     ) -> Work {
         let Scratch { stream, squares, .. } = self.scratch;
-        let (sections, rows) = (weights.sections, tiling::rows(self.target, live));
-        let kernel = Project {
-            isa: self.target.isa,
-            sections,
-            output,
-            norm: norm.map(|norm| (self.layers.width, norm.epsilon)),
-            bias,
-            count,
-            rows,
-            tiling: tiling::projection(self.target, sections, output, rows),
+        let norm = norm.map(|norm| (self.layers.width, norm.epsilon));
+        let kernel = tiling::projection(self.target, weights.sections, output, live);
+        let words = later.map_or(0, |later| later.sections.words().min(PREFETCHED / 4));
+        let kernel = Project { norm, bias, count, later: words / kernel.groups() / 64 * 64, ..kernel };
+        let (own, later) = (&weights.buffer, &later.unwrap_or(weights).buffer);
+        let buffers = [self.meta, own, own, later, vectors, input, squares, out, stream, squares];
+        launch(kernel, [live.div_ceil(kernel.rows), kernel.groups(), 1], &buffers)
+    }
+
+    fn project_bulk(&self, projection: &Projection, engine: Engine, work: &mut Vec<Work>) {
+        let (Scratch { stream, wide, branch, .. }, Projection { weights, bias, .. }) =
+            (self.scratch, projection);
+        let (kind, activation, out) = match projection.output {
+            Output::Residual => (Kind::Residual, None, stream),
+            Output::Gated(activation) => (Kind::Plain, Some(activation), branch),
+            _ => (Kind::Plain, None, wide),
         };
-        let buffers =
-            [self.meta, &weights.buffer, &weights.buffer, vectors, input, squares, out, stream, squares];
-        launch(kernel, [live.div_ceil(rows), kernel.groups(), 1], &buffers)
-    }
-
-    fn project_bulk(&self, projection: &Projection, work: &mut Vec<Work>) {
-        let (Scratch { stream, wide, branch, .. }, weights) = (self.scratch, &projection.weights);
-        let (isa, rows, residual) =
-            (self.target.isa, self.extent.rows, projection.output == Output::Residual);
-        let input = self.input(projection);
-        let out = if residual { stream } else { wide };
-        if let Products::Cooperative(matrix) = self.target.products {
-            let (bias, kind) =
-                (projection.bias.as_ref(), if residual { Kind::Residual } else { Kind::Plain });
-            let product =
-                cooperative::Product { weights, bias, kind, input: (input, rows), out, bundles: None };
-            work.extend(product.work(self.target, matrix, self.scratch));
-        } else {
-            self.multiply_with_cublas(projection, input, out, work);
-        }
-        if let Output::Gated(activation) = projection.output {
-            let runs = weights.sections.tiles() * TILE / 16;
-            work.push(launch(
-                Gate { isa, activation, runs },
-                [runs.div_ceil(UNITS), rows, 1],
-                &[wide, branch],
-            ));
-        }
-    }
-
-    fn multiply_with_cublas(
-        &self,
-        projection: &Projection,
-        input: &Buffer,
-        out: &Buffer,
-        work: &mut Vec<Work>,
-    ) {
-        let Packed { sections, buffer, .. } = &projection.weights;
-        let residual = projection.output == Output::Residual;
-        let plain = is_plain(*sections);
-        let (slab, weights) =
-            if plain { (sections.tiles(), buffer) } else { (slab_tiles(*sections), &self.scratch.converted) };
-        for first_tile in (0..sections.tiles()).step_by(slab) {
-            let tiles = slab.min(sections.tiles() - first_tile);
-            if !plain {
-                let kernel = Dequantise { isa: self.target.isa, sections: *sections, first_tile };
-                work.push(launch(
-                    kernel,
-                    [(32 * sections.chunks()).div_ceil(UNITS), tiles, 1],
-                    &[buffer, buffer, weights],
-                ));
-            }
-            let (columns, stride) = (sections.chunks() * CHUNK, sections.tiles() * TILE);
-            let offset = first_tile * TILE * if residual { 4 } else { 2 };
-            work.push(Command::Cublas(Product {
-                shape: ProductShape { features: tiles * TILE, columns, stride, residual, tuned_rows: 2048 },
-                rows: self.extent.rows,
-                input: input.clone(),
-                weights: (weights.clone(), 0),
-                bias: projection.bias.clone().map(|bias| (bias, offset)),
-                output: (out.clone(), offset),
-            }));
-        }
+        let (bias, input) = (bias.as_ref(), (self.input(projection), self.extent.rows));
+        Product { engine, weights, bias, kind, activation, input, out }.work(self.target, self.scratch, work);
     }
 
     fn attend(&self, shape: Shape, table: &Buffer, cache: &Buffer, work: &mut Vec<Work>) {
@@ -308,7 +277,7 @@ impl Program<'_> {
         let norm = Some(&ending.norm).filter(|_| ending.centred.is_none());
         let project = |weights, offset, stride, out| {
             let output = Output::Logits { offset, stride };
-            self.project((weights, output), norm, (unused, false), (meta::PICKS, picks), [normed, out])
+            self.project((weights, output, None), norm, (unused, false), (meta::PICKS, picks), [normed, out])
         };
         for shard in self.layers.head() {
             work.push(project(shard, offset, stride, logits));

@@ -6,14 +6,17 @@ use crate::{
     kernels::{
         CHUNK, TILE,
         join::Effect,
+        project::Output,
         route::record,
         sample::{CELL, SLICE},
     },
     launch::{Buffer, Products, Result, Target},
-    layers::{Input, Layer, Outline},
+    layers::{Input, Layer, Outline, Projection},
+    matrices::Stack,
+    products::Engine,
     section::Sections,
 };
-use fulmar_core::{Float, Layout, Phase, TENTATIVE};
+use fulmar_core::{Phase, TENTATIVE};
 
 pub const DECODE_ROWS: usize = 64;
 
@@ -29,13 +32,15 @@ pub struct Scratch<B = Buffer> {
     pub normed: B,
     /// The stream's sums of squares by tile; in prefill, each staged row's scale.
     pub squares: B,
-    /// Projected heads; in prefill also the gate and up projections; and last, adjusted logits.
+    /// Projected heads; from cuBLAS also the gate and up projections; and last, adjusted logits.
     pub wide: B,
     /// The staged input of a residual projection.
     pub branch: B,
     /// A held branch, and the layer inputs, in `f32`.
     pub held: B,
     pub inputs: B,
+    /// The stream, staged for a router and for its experts before a dense branch.
+    pub asides: [B; 2],
     /// A drafter's features, staged, and what its selector needs.
     pub features: B,
     pub shortlists: B,
@@ -49,7 +54,7 @@ pub struct Scratch<B = Buffer> {
     /// What each expert gives a row, or a delta net's heads before their norm.
     pub results: B,
     pub partials: B,
-    /// Weights as bf16 for cuBLAS, or inputs as `f16` for cooperative matrices.
+    /// Weights as bf16 for cuBLAS, or inputs in the form that another engine wants.
     pub converted: B,
     pub logits: B,
     pub cells: B,
@@ -59,11 +64,6 @@ pub struct Scratch<B = Buffer> {
     pub picked: B,
     /// Fills the place of buffers that a variant of a kernel does not use.
     pub unused: B,
-}
-
-/// Whether cuBLAS can read the weights where they are.
-pub fn is_plain(sections: Sections) -> bool {
-    sections.len() == 1 && sections.get(0).layout == Layout::Float(Float::Bf16)
 }
 
 /// Tiles that are dequantised at a time.
@@ -77,6 +77,7 @@ pub fn slab_tiles(sections: Sections) -> usize {
 struct Extra {
     ways: usize,
     held: usize,
+    aside: usize,
     inputs: usize,
     features: usize,
     scores: usize,
@@ -92,6 +93,7 @@ impl Extra {
         for layer in &outline.layers {
             match layer {
                 Layer::Join { kernel, .. } if kernel.effect == Effect::Hold => extra.held = 4 * width,
+                Layer::Join { kernel, .. } if kernel.asides => extra.aside = 2 * width,
                 Layer::LookUp { width, .. } => extra.inputs = 4 * width.next_multiple_of(CHUNK),
                 Layer::Carry { kernel, .. } => extra.features = 2 * kernel.features[1],
                 Layer::Blend { kernel, .. } => raise(&mut extra.scores, 4 * kernel.stride),
@@ -119,13 +121,20 @@ impl Scratch<usize> {
     pub fn new(outline: &Outline, context: usize, target: &Target) -> Self {
         let matrices = || outline.projections().map(|projection| projection.weights.sections);
         let width = outline.padded_width();
-        let (extra, cooperates) = (Extra::new(outline), matches!(target.products, Products::Cooperative(_)));
-        let routed = if cooperates { 2 * extra.hidden } else { 0 };
-        let wide = matrices().map(|sections| 2 * sections.tiles() * TILE).fold(routed, usize::max);
+        let extra = Extra::new(outline);
+        let mut engines = matrices().map(|sections| Engine::new(target, sections, false));
+        let converts = target.hopper && extra.ways > 0
+            || engines.any(|engine| matches!(engine, Some(Engine::Cooperative(_) | Engine::Warpgroup)));
+        let is_written = |own: &&Projection<Stack, _>| {
+            let engine = Engine::new(target, own.weights.sections, false);
+            !matches!(own.output, Output::Gated(_)) || matches!(engine, Some(Engine::Cublas { .. }))
+        };
+        let written = outline.projections().filter(is_written);
+        let wide = written.map(|own| 2 * own.weights.sections.tiles() * TILE).max().unwrap_or(0);
         let of_branch = outline.projections().filter(|projection| projection.input == Input::Branch);
         let branch =
             of_branch.map(|own| 2 * own.weights.sections.chunks() * CHUNK).fold(extra.hidden, usize::max);
-        let converted = if cooperates { branch.max(2 * width).max(extra.features) } else { 0 };
+        let converted = if converts { branch.max(2 * width).max(extra.features) } else { 0 };
 
         // Longer chunks are faster, but should stay small beside the weights. Where the system may stop
         // a long submission, or other programs need the GPU to draw, they are shorter still.
@@ -143,6 +152,7 @@ impl Scratch<usize> {
                 + branch
                 + converted
                 + extra.held
+                + 2 * extra.aside
                 + extra.inputs
                 + extra.features
                 + extra.prepared
@@ -158,7 +168,9 @@ impl Scratch<usize> {
             .max()
             .unwrap_or(0);
         let heads = outline.attends().map(|shape| shape.query).max().unwrap_or(0);
-        let slabs = matrices().filter(|&sections| target.products == Products::Cublas && !is_plain(sections));
+        let slabs = matrices().filter(|&sections| {
+            Engine::new(target, sections, false) == Some(Engine::Cublas { plain: false })
+        });
         let logits = 4 * DECODE_ROWS * outline.vocabulary.next_multiple_of(SLICE);
         Self {
             prefill_rows: rows,
@@ -168,6 +180,7 @@ impl Scratch<usize> {
             wide: (rows * wide).max(logits),
             branch: rows * branch,
             held: rows * extra.held,
+            asides: [rows * extra.aside; 2],
             inputs: rows * extra.inputs,
             features: rows * extra.features,
             shortlists: outline.selector().map_or(0, |(_, kernel)| 4 * DECODE_ROWS * kernel.row_words()),
@@ -192,7 +205,8 @@ impl Scratch<usize> {
     pub fn bytes(&self) -> u64 {
         let dense = self.stream + self.normed + self.squares + self.wide + self.branch + self.converted;
         let experts = self.scores + self.routes + self.order + self.bundles + self.results;
-        let others = self.held + self.inputs + self.prepared + self.partials + self.arrivals;
+        let others =
+            self.held + 2 * self.asides[0] + self.inputs + self.prepared + self.partials + self.arrivals;
         (dense + experts + others + self.features + self.shortlists + self.logits + self.cells) as u64
     }
 
@@ -205,6 +219,7 @@ impl Scratch<usize> {
             wide: arena.scratch(self.wide)?,
             branch: arena.scratch(self.branch)?,
             held: arena.scratch(self.held)?,
+            asides: [arena.scratch(self.asides[0])?, arena.scratch(self.asides[1])?],
             inputs: arena.scratch(self.inputs)?,
             features: arena.scratch(self.features)?,
             shortlists: arena.scratch(self.shortlists)?,

@@ -14,7 +14,7 @@
 //! scales and then their offsets, padded to whole words.
 
 use crate::kernels::{CHUNK, TILE};
-use fulmar_core::{Code, Layout, Quant};
+use fulmar_core::{Code, Float, Layout, Quant};
 
 /// Consecutive tiles with one layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,9 +56,20 @@ impl Sections {
         self.iter().map(|section| section.words()).sum()
     }
 
+    /// The same shape, once unpacked.
+    pub fn as_bf16(&self) -> Self {
+        Self(self.0.map(|own| own.map(|own| Section { layout: Layout::Float(Float::Bf16), ..own })))
+    }
+
     /// The most words that a lane holds for one tile and chunk.
     pub fn held(&self) -> usize {
         self.iter().map(|section| section.held()).max().unwrap_or(0)
+    }
+
+    /// The same, leaving out sections as small as a delta net's two rows of scalars, which are often floats.
+    pub fn usual_held(&self) -> usize {
+        let large = self.iter().filter(|section| 16 * section.tiles >= self.tiles());
+        large.map(|section| section.held()).max().unwrap_or(0)
     }
 }
 
@@ -129,7 +140,7 @@ pub fn slot(run: usize) -> usize {
 }
 
 /// The widths of the planes that codes of `bits` bits are split into, lowest first.
-pub fn planes(bits: usize) -> &'static [usize] {
+pub const fn planes(bits: usize) -> &'static [usize] {
     match bits {
         2 => &[2],
         3 => &[2, 1],

@@ -114,13 +114,24 @@ fn is_wanted(variable: &str, name: &str) -> bool {
 fn every_device_matches_the_reference() {
     use std::sync::atomic::{AtomicUsize, Ordering};
     let (devices, next) = (devices(), AtomicUsize::new(0));
-    let jobs: Vec<_> =
-        devices.iter().flat_map(|gpu| cases(&gpu.info()).into_iter().map(move |case| (gpu, case))).collect();
+    let mut jobs = Vec::new();
+    for gpu in devices {
+        jobs.extend(cases(&gpu.info()).into_iter().map(|case| (gpu.clone(), case)));
+        // The cases are too small to fill a real device with prefill's largest workgroups.
+        let mut target = crate::launch::Target { processors: 1, ..gpu.0.target().clone() };
+        if target.products != crate::launch::Products::Narrow {
+            target.info.kernels += ", as if one multiprocessor";
+            let small = Gpu(gpu.0.with_target(target));
+            let long =
+                |case: &Case| ["rows-", "prefill-", "mixed-"].iter().any(|part| case.name.contains(part));
+            jobs.extend(cases(&gpu.info()).into_iter().filter(long).map(|case| (small.clone(), case)));
+        }
+    }
     // Plain threads: a case blocks on its device, and compiles on rayon's.
     let worker = || {
         let taken = std::iter::from_fn(|| jobs.get(next.fetch_add(1, Ordering::Relaxed)));
         let failed = taken.filter(|(gpu, case)| {
-            let outcome = case.run(*gpu);
+            let outcome = case.run(gpu);
             println!(
                 "{} with {}, {}: {}",
                 gpu.info(),

@@ -2,7 +2,8 @@
 
 use crate::{
     kernels::{
-        CHUNK, TILE,
+        CHUNK, Isa, TILE,
+        multiply::pitch,
         project::{Output, Project, Tiling},
     },
     launch::Target,
@@ -13,6 +14,9 @@ use fulmar_core::{
     probe::{Knob, Load, Site},
 };
 
+/// In a multiprocessor of NVIDIA's.
+const REGISTERS: usize = 1 << 16;
+
 /// The rows that a projection's workgroup may have. Few choices keep compilation short.
 pub fn classes(target: &Target) -> [usize; 3] {
     if target.isa.ptx { [8, 16, 32] } else { [1, 4, 8] }
@@ -22,33 +26,84 @@ fn class(target: &Target, rows: usize) -> usize {
     classes(target).into_iter().position(|most| rows <= most).unwrap_or(2)
 }
 
-/// Rows per workgroup of a projection.
-pub fn rows(target: &Target, rows: usize) -> usize {
-    classes(target)[class(target, rows)]
+/// The kernel for `live` rows, with no norm or bias.
+pub fn projection(target: &Target, sections: Sections, output: Output, live: usize) -> Project {
+    let (isa, rows) = (target.isa, classes(target)[class(target, live)]);
+    let tiling = match target.choices.is_empty() {
+        true => untuned(target, sections, output, rows),
+        false => of_class(&site(target, sections, output).chosen(&target.choices), class(target, rows)),
+    };
+    let (sets, Tiling { warps, tiles, depth }) = (Project::sets_for(output), tiling);
+    let (mut resident, mut unpacked) = (None, 0);
+    let held = registers_for_all(target, sections, output, rows, tiling);
+    if let Some((needed, most)) = held {
+        // More than one chunk would crowd out the next kernel, unless multiprocessors are left for that.
+        let wanted = if 2 * sections.tiles() / sets / tiles <= target.processors { depth } else { 1 };
+        let needed = |chunks: usize| needed + (20 + 4 * (sections.len() - 1) * depth) * tiles * chunks;
+        unpacked = (1..=wanted).rfind(|&chunks| needed(chunks) <= most).unwrap_or(0);
+        let needed = needed(unpacked).max(64).next_multiple_of(8);
+        resident = Some(REGISTERS / (32 * sets * warps) / if needed + 8 >= most { most } else { needed });
+    } else if output == Output::Residual && rows <= 16 && tiles * depth * sections.held() <= 20 && warps >= 8
+    {
+        // With few workgroups, each unit may as well have 64 registers. The assembler then issues a chunk's loads
+        // together, where it would otherwise wait for each.
+        resident = Some(32 / warps);
+    }
+    // The barrier after copying the row would hold up warps that stream their weights.
+    let bytes = shared_bytes(isa, sets * warps * tiles, rows) + 2 * CHUNK * sections.chunks();
+    let lone = live == 1 && (!isa.ptx || warps * depth >= sections.chunks()) && bytes <= target.shared_bytes;
+    Project {
+        isa,
+        sections,
+        output,
+        norm: None,
+        bias: false,
+        count: 0,
+        rows,
+        tiling,
+        lone,
+        resident,
+        unpacked,
+        later: 0,
+    }
 }
 
-pub fn projection(target: &Target, sections: Sections, output: Output, rows: usize) -> Tiling {
-    if target.choices.is_empty() {
-        return untuned(target, sections, output, rows);
-    }
-    of_class(&site(target, sections, output).chosen(&target.choices), class(target, rows))
+/// If all workgroups can hold all of their quantised weights at once, so that those load while the previous kernel
+/// still runs: the registers that a unit needs for that, and the most that it may have.
+fn registers_for_all(
+    target: &Target,
+    sections: Sections,
+    output: Output,
+    rows: usize,
+    Tiling { warps, tiles, depth }: Tiling,
+) -> Option<(usize, usize)> {
+    let (sets, held) = (Project::sets_for(output), sections.usual_held());
+    let groups = (sections.tiles() / sets / tiles).div_ceil(target.processors);
+    let (needed, most) =
+        (tiles * depth * held + 22, (REGISTERS / (groups * 32 * sets * warps) / 8 * 8).min(128));
+    let whole = target.isa.overlap && rows == 8 && held <= 20 && warps * depth >= sections.chunks();
+    (whole && needed <= most + 2 && most >= 56).then_some((needed, most))
 }
 
 fn untuned(target: &Target, sections: Sections, output: Output, rows: usize) -> Tiling {
     let sets = Project::sets_for(output);
     let (chunks, features) = (sections.chunks(), sections.tiles() / sets);
-    let light = sections.held() <= 20;
+    let light = sections.usual_held() <= 20;
     // With few tiles, more warps must share each to keep enough loads in flight.
     let few = features <= 2 * target.processors || (light && sets == 2);
     // With very many, and nested scales to decode, small workgroups are faster.
     let nested = sections.iter().all(|section| section.quant().is_some_and(|quant| quant.nesting.is_some()));
     let many = target.isa.ptx && nested && sets * features >= 8 * target.processors;
-    let most = if many { 4 } else { if few { 16 } else { 8 }.min(target.units / 32) / sets };
+    // And with rather many, larger ones would not all be resident at once.
+    let wide = target.isa.overlap
+        && light
+        && (4 * target.processors..8 * target.processors).contains(&(sets * features));
+    let most = if many || wide { 4 } else { if few { 16 } else { 8 }.min(target.units / 32) / sets };
     let warps = chunks.div_ceil(chunks.div_ceil(most.min(chunks)));
 
     // A second tile halves the reads of the input, which matters once they outweigh the weights.
     let even = sections.iter().all(|section| section.tiles.is_multiple_of(2));
-    let room = shared_bytes(sets * warps * 2, rows) <= target.shared_bytes;
+    let room = shared_bytes(target.isa, sets * warps * 2, rows) <= target.shared_bytes;
     let heavy_input = match target.isa.ptx {
         true if many => sets == 2 && rows != 16,
         true => rows > 16,
@@ -59,13 +114,15 @@ fn untuned(target: &Target, sections: Sections, output: Output, rows: usize) -> 
     // Many warps hide latency better than deep ones, so depth only makes up for a lack of them.
     let crowded = features / tiles * sets * warps >= 28 * target.processors;
     let deep = target.isa.ptx && !crowded && tiles == 1 && rows <= 16;
-    let depth = if deep { (64 / sections.held()).clamp(1, 2) } else { 1 };
-    Tiling { warps, tiles, depth: depth.min(chunks.div_ceil(warps)) }
+    let depth = if deep { (64 / sections.usual_held()).clamp(1, 2) } else { 1 };
+    let all = Tiling { warps, tiles, depth: chunks.div_ceil(warps) };
+    let fits = tiles * all.depth <= 4 && registers_for_all(target, sections, output, rows, all).is_some();
+    if fits { all } else { Tiling { depth: depth.min(all.depth), ..all } }
 }
 
 /// For a workgroup whose warps have this many tiles between them.
-fn shared_bytes(tiles: usize, rows: usize) -> usize {
-    4 * (tiles * rows * TILE + 48)
+fn shared_bytes(isa: Isa, tiles: usize, rows: usize) -> usize {
+    4 * (tiles * rows * pitch(isa) + rows + 48)
 }
 
 /// Reads the values of [`site`]'s knobs.
@@ -87,13 +144,13 @@ pub fn site(target: &Target, sections: Sections, output: Output) -> Site {
         let depth = Knob::new(format!("depth@{rows}"), 1..=chunks.min(4), default.depth);
         knobs.extend([tiles, depth].map(|knob| Knob { only: Some(class), ..knob }));
     }
-    let room = target.shared_bytes;
+    let (isa, room) = (target.isa, target.shared_bytes);
     let allows = move |values: &[usize]| {
         classes.into_iter().enumerate().all(|(class, rows)| {
             let Tiling { warps, tiles, depth } = of_class(values, class);
             // More would only spill registers, and take long to compile.
-            let held = tiles * depth <= 4 && tiles * depth * sections.held() <= 128;
-            held && depth <= chunks.div_ceil(warps) && shared_bytes(sets * warps * tiles, rows) <= room
+            let held = tiles * depth <= 4 && tiles * depth * sections.usual_held() <= 128;
+            held && depth <= chunks.div_ceil(warps) && shared_bytes(isa, sets * warps * tiles, rows) <= room
         })
     };
     let loads = [1, classes[1], classes[2]].map(Load::streams).into();

@@ -33,7 +33,8 @@ pub fn cases() -> Vec<Case> {
         case("shared-wider", || shared(96), both_phases),
         case("shared-alike", || shared(64), both_phases),
         case("clamped-mxfp4", clamped, both_phases),
-        case("beside-dense", beside_dense, both_phases),
+        case("beside-dense", || beside_dense(Model::new(WIDTH)), both_phases),
+        case("beside-after-join", || beside_dense(normalised()), both_phases),
         case("layer-norm", centred, both_phases),
     ]
 }
@@ -95,9 +96,16 @@ fn clamped() -> Model {
     model.experts(experts, Join::default())
 }
 
-/// Gemma 4's shape.
-fn beside_dense() -> Model {
+/// A branch that is normalised before it joins the stream.
+fn normalised() -> Model {
     let mut model = Model::new(WIDTH).feed_forward(96, Gelu, [BF16; 3]);
+    let norm = Some(model.norm());
+    model.ending(Op::Join(Join { norm, ..Join::default() }))
+}
+
+/// Gemma 4's shape.
+fn beside_dense(before: Model) -> Model {
+    let mut model = before.feed_forward(96, Gelu, [BF16; 3]);
     let mut experts = model.mixture(8, 2, 64, [BF16; 3]);
     experts.activation = Gelu;
     experts.router.norm = Some(model.norm());

@@ -77,27 +77,42 @@ impl Delta {
     }
 }
 
-/// One word of the row `index + 1 - taps` of those that a segment applies.
+/// One word of the row `index + 1 - taps` of those that a segment applies, if that is in its slot; else zero.
+/// Only earlier steps wrote the slot, so this need not wait.
 #[cube]
-fn input(
+fn recorded(
     meta: &[u32],
     at: usize,
-    projected: &[u32],
     slots: &[u32],
     index: usize,
     word: usize,
     #[comptime] delta: Delta,
 ) -> u32 {
-    let (stored, stride) =
-        (meta[at + segment::ACCEPTED] as usize + comptime!(delta.taps - 1), comptime!(delta.row_words()));
-    let mut pair = 0u32.runtime();
-    if index >= stored {
-        pair = projected[(meta[at + segment::FIRST_ROW] as usize + index - stored) * stride + word];
-    } else if meta[at + segment::FROM] != segment::FRESH {
-        let first = meta[at + segment::FROM] as usize * comptime!(delta.slot_words());
-        pair = slots[first + comptime!(delta.records_at()) + index * stride + word];
-    }
-    pair
+    let (from, stored) = (meta[at + segment::FROM], records(meta, at, delta));
+    let present = from != segment::FRESH && index < stored;
+    let record = from as usize * comptime!(delta.slot_words()) + index * comptime!(delta.row_words());
+    select(present, slots[select(present, record, 0usize) + comptime!(delta.records_at()) + word], 0u32)
+}
+
+/// Its twin for the step's own rows.
+#[cube]
+fn fresh(
+    meta: &[u32],
+    at: usize,
+    projected: &[u32],
+    index: usize,
+    word: usize,
+    #[comptime] delta: Delta,
+) -> u32 {
+    let stored = records(meta, at, delta);
+    let row = meta[at + segment::FIRST_ROW] as usize + max(index, stored) - stored;
+    select(index >= stored, projected[row * comptime!(delta.row_words()) + word], 0u32)
+}
+
+/// The records that a segment reads.
+#[cube]
+fn records(meta: &[u32], at: usize, #[comptime] delta: Delta) -> usize {
+    meta[at + segment::ACCEPTED] as usize + comptime!(delta.taps - 1)
 }
 
 /// Prepares every row that is applied. A unit takes two channels, or one head's strength and decay.
@@ -128,55 +143,73 @@ fn convolve_kernel(
     let list = meta[meta::APPLIED_AT] as usize;
     let live = row < meta[list] as usize;
     let at = meta[list + 1 + select(live, row, 0usize)] as usize;
-    let (index, out) =
-        (row - meta[at + segment::FIRST_APPLIED] as usize, row * comptime!(delta.prepared_len()));
-    let mut taps = Array::<f32>::new(comptime!(2 * delta.taps));
+    let index = select(live, row - meta[at + segment::FIRST_APPLIED] as usize, 0usize);
+    let (out, convolves) = (row * comptime!(delta.prepared_len()), item < comptime!(channels / 2));
+    let head =
+        min(select(convolves, 0usize, item - comptime!(channels / 2)), comptime!(delta.value_heads - 1));
+
+    // A head's unit loads its strength and decay in place of the first two inputs, and its rate and bias in
+    // place of the first taps. So no branch keeps the loads apart.
+    let loads = comptime!(delta.taps.max(2));
+    let mut taps = Array::<f32>::new(comptime!(2 * loads));
+    let mut pairs = Array::<u32>::new(loads);
+    let mut places = Sequence::<(usize, usize)>::new();
     #[unroll]
-    for tap in 0..comptime!(2 * delta.taps) {
-        taps[tap] =
-            table[2 * min(item, comptime!(channels / 2 - 1)) + comptime!(tap / 2 * channels + tap % 2)];
+    for load in 0..loads {
+        let tap = comptime!(load.min(delta.taps - 1));
+        let constants = select(
+            convolves,
+            2 * item + comptime!(tap * channels),
+            2 * head + comptime!(delta.taps * channels),
+        );
+        taps[2 * load] = table[constants];
+        taps[2 * load + 1] = table[constants + 1];
+        let from = index + select(convolves, tap.runtime(), comptime!(delta.taps - 1).runtime());
+        let word = select(convolves, item, comptime!(delta.scalars_at(load % 2) / 2) + head / 2);
+        pairs[load] = recorded(meta, at, slots, from, word, delta);
+        places.push((from, word));
     }
     wait(isa);
-    if live && item < comptime!(channels / 2) {
+    #[unroll]
+    for load in 0..loads {
+        let place = places.index(load);
+        pairs[load] |= fresh(meta, at, projected, place.0, place.1, delta);
+    }
+    if live && convolves {
         let mut x = 0.0f32.runtime();
         let mut y = 0.0f32.runtime();
         #[unroll]
         for tap in 0..delta.taps {
-            let pair = input(meta, at, projected, slots, index + tap, item, delta);
-            x = fma(low(pair), taps[2 * tap], x);
-            y = fma(high(pair), taps[2 * tap + 1], y);
+            x = fma(low(pairs[tap]), taps[2 * tap], x);
+            y = fma(high(pairs[tap]), taps[2 * tap + 1], y);
         }
         let (channel, paired) = (2 * item, 2 * item < comptime!(2 * keys));
         let to = out + select(paired, channel % keys * 2 + channel / keys, channel);
         prepared[to] = x * sigmoid(x, isa);
         prepared[to + select(paired, 2usize, 1usize)] = y * sigmoid(y, isa);
     } else if live && item < comptime!(channels / 2 + delta.value_heads) {
-        let head = item - comptime!(channels / 2);
-        let mut scalars = Array::<f32>::new(2usize);
-        #[unroll]
-        for which in 0..2usize {
-            let word = comptime!(delta.scalars_at(which) / 2) + head / 2;
-            let pair = input(meta, at, projected, slots, index + comptime!(delta.taps - 1), word, delta);
-            scalars[which] = select(head % 2 == 0, low(pair), high(pair));
-        }
-        let constants = comptime!(delta.taps * channels) + 2 * head;
-        let x = scalars[1] + table[constants + 1];
+        let strength = select(head % 2 == 0, low(pairs[0]), high(pairs[0]));
+        let x = select(head % 2 == 0, low(pairs[1]), high(pairs[1])) + taps[1];
         // The logarithm would lose a small term beside 1, so its series takes over there.
         let small = exp2(x.abs() * comptime!(-LOG2_E), isa);
         let rest = select(small < 0.01f32, small * fma(small, -0.5f32, 1.0f32), (small + 1.0f32).ln());
-        prepared[out + channels + 2 * head] = sigmoid(scalars[0], isa);
+        prepared[out + channels + 2 * head] = sigmoid(strength, isa);
         prepared[out + channels + 2 * head + 1] =
-            exp2((max(x, 0.0f32) + rest) * table[constants] * comptime!(-LOG2_E), isa);
+            exp2((max(x, 0.0f32) + rest) * taps[0] * comptime!(-LOG2_E), isa);
     }
 }
 
-/// Takes one strip through one segment, and saves a share of that segment's records.
+/// A workgroup takes one strip through one segment. Those past the last strip save the segment's records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Recur(pub Delta);
 
 impl Recur {
-    pub fn groups(&self) -> usize {
+    fn strips(&self) -> usize {
         self.0.values() / STRIP
+    }
+
+    pub fn groups(&self) -> usize {
+        self.strips() + self.0.row_words().div_ceil(SWEEPERS)
     }
 }
 
@@ -193,7 +226,7 @@ fn recur_kernel(
     #[comptime] config: Recur,
 ) {
     let delta = comptime!(config.0);
-    let (isa, block, stride) = comptime!((delta.isa, delta.block(), delta.prepared_len()));
+    let (isa, block) = comptime!((delta.isa, delta.block()));
     // A unit has two elements of its column for each of its `steps` vectors of queries and keys.
     let steps = comptime!(delta.key_size / 16);
     release(isa);
@@ -214,10 +247,8 @@ fn recur_kernel(
         head / comptime!(delta.value_heads / delta.key_heads)
     };
     let own = strip * comptime!(STRIP * delta.key_size) + unit;
-    wait(isa);
-
     let mut state = filled::<f32>(0.0f32, comptime!(2 * steps));
-    if from != segment::FRESH {
+    if from != segment::FRESH && strip < comptime!(config.strips()) {
         #[unroll]
         for index in 0..comptime!(2 * steps) {
             state[index] = f32::reinterpret(
@@ -225,23 +256,37 @@ fn recur_kernel(
             );
         }
     }
+    wait(isa);
+    if strip >= comptime!(config.strips()) {
+        // Each record comes from a later place than its own, so one slot can be both read and written.
+        let (word, words) =
+            ((strip - comptime!(config.strips())) * SWEEPERS + unit, comptime!(delta.row_words()));
+        if word < words {
+            for index in 0..tentative + comptime!(delta.taps - 1) {
+                let source = len - tentative + index;
+                slots[to + comptime!(delta.records_at()) + index * words + word] =
+                    recorded(meta, at, &*slots, source, word, delta)
+                        | fresh(meta, at, projected, source, word, delta);
+            }
+        }
+        terminate!();
+    }
+
     let mut vectors = Shared::<[Float4]>::new_slice(comptime!(block * 8 * steps));
     // Per row: the strip's values, the strength, and the factor on the matrix.
     let mut scalars = Shared::<[f32]>::new_slice(comptime!(block * (STRIP + 2)));
+    // While loading, each 8 units take a row instead of a column.
+    let line = column % block;
+    let mut loaded = Array::<Float4>::new(steps);
+    let mut few = Array::<f32>::new(3usize);
+    let heads = (key_head, head);
+    load_row(fours, prepared, first_applied + min(line, len - 1), heads, &mut loaded, &mut few, delta);
     for start in range_stepped(0usize, len, block) {
-        // For now, each 8 units take a row instead of a column.
-        let place = column % block;
-        let base = (first_applied + min(start + place, len - 1)) * stride;
-        let mut loaded = Array::<Float4>::new(steps);
         let mut squares = Float4::new(0.0f32);
         #[unroll]
         for step in 0..steps {
-            loaded[step] = fours[base / 4 + key_head * comptime!(8 * steps) + 8 * step + lane];
             squares = fma(loaded[step], loaded[step], squares);
         }
-        let values_at = base + comptime!(2 * delta.keys()) + strip * STRIP + lane;
-        let (first, second) = (prepared[values_at], prepared[values_at + 8]);
-        let factor = prepared[base + comptime!(delta.channels()) + 2 * head + lane % 2];
         let epsilon = comptime!(DeltaRule::EPSILON);
         let queries = group_sum(squares.extract(0usize) + squares.extract(2usize), 8usize) + epsilon;
         let keys = group_sum(squares.extract(1usize) + squares.extract(3usize), 8usize) + epsilon;
@@ -252,44 +297,50 @@ fn recur_kernel(
         if column < block {
             #[unroll]
             for step in 0..steps {
-                vectors[(place * steps + step) * 8 + lane] = loaded[step] * scales;
+                vectors[(line * steps + step) * 8 + lane] = loaded[step] * scales;
             }
-            scalars[place * comptime!(STRIP + 2) + lane] = first;
-            scalars[place * comptime!(STRIP + 2) + lane + 8] = second;
+            scalars[line * comptime!(STRIP + 2) + lane] = few[0];
+            scalars[line * comptime!(STRIP + 2) + lane + 8] = few[1];
             if lane < 2 {
-                scalars[place * comptime!(STRIP + 2) + STRIP + lane] = factor;
+                scalars[line * comptime!(STRIP + 2) + STRIP + lane] = few[2];
             }
+        }
+        if start + block < len {
+            let next = first_applied + min(start + block + line, len - 1);
+            load_row(fours, prepared, next, heads, &mut loaded, &mut few, delta);
         }
         sync_cube();
 
-        for place in 0..min(len - start, block) {
-            let own_scalars = place * comptime!(STRIP + 2);
-            let (strength, keep) = (scalars[own_scalars + STRIP], scalars[own_scalars + STRIP + 1]);
-            let mut row = Array::<Float4>::new(steps);
-            let mut sums = filled::<f32>(0.0f32, 4usize);
-            #[unroll]
-            for index in 0..comptime!(2 * steps) {
-                if comptime!(index % 2 == 0) {
-                    row[comptime!(index / 2)] = vectors[(place * steps + comptime!(index / 2)) * 8 + lane];
+        // The state is saved between two stretches, so that nothing keeps the rows of one apart.
+        let (count, settled) = (min(len - start, block), len - tentative);
+        let mut place = 0usize.runtime();
+        while place < count {
+            let end = select(start + place < settled, min(count, settled - start), count);
+            let (first, feature) = (first_row + start - accepted, strip * STRIP + column);
+            while place + 4 <= end {
+                let mut answers = Array::<f32>::new(4usize);
+                #[unroll]
+                for index in 0..4usize {
+                    answers[index] = apply(&mut state, &vectors, &scalars, place + index, delta);
                 }
-                let key = row[comptime!(index / 2)].extract(comptime!(index % 2 * 2 + 1));
-                sums[comptime!(index % 2)] = fma(state[index], key, sums[comptime!(index % 2)]);
+                let mut answer = answers[0];
+                #[unroll]
+                for index in 1..4usize {
+                    answer = select(lane == index, answers[index], answer);
+                }
+                if lane < 4 && start + place + lane >= accepted {
+                    out[(first + place + lane) * comptime!(delta.values()) + feature] = answer;
+                }
+                place += 4;
             }
-            let change =
-                strength * fma(group_sum(sums[0] + sums[1], 8usize), -keep, scalars[own_scalars + column]);
-            #[unroll]
-            for index in 0..comptime!(2 * steps) {
-                let four = row[comptime!(index / 2)];
-                state[index] = fma(four.extract(comptime!(index % 2 * 2 + 1)), change, state[index] * keep);
-                let sum = comptime!(2 + index % 2);
-                sums[sum] = fma(state[index], four.extract(comptime!(index % 2 * 2)), sums[sum]);
+            while place < end {
+                let answer = apply(&mut state, &vectors, &scalars, place, delta);
+                if lane == 0 && start + place >= accepted {
+                    out[(first + place) * comptime!(delta.values()) + feature] = answer;
+                }
+                place += 1;
             }
-            let (answer, index) = (group_sum(sums[2] + sums[3], 8usize), start + place);
-            if lane == 0 && index >= accepted {
-                out[(first_row + index - accepted) * comptime!(delta.values()) + strip * STRIP + column] =
-                    answer;
-            }
-            if index + 1 + tentative == len {
+            if start + place == settled {
                 #[unroll]
                 for element in 0..comptime!(2 * steps) {
                     slots[to + own + element * SWEEPERS] = u32::reinterpret(state[element]);
@@ -297,15 +348,64 @@ fn recur_kernel(
             }
         }
     }
+}
 
-    // Each record comes from a later place than its own, so one slot can be both read and written.
-    let words = comptime!(delta.row_words());
-    for word in range_stepped(strip * SWEEPERS + unit, words, comptime!(config.groups() * SWEEPERS)) {
-        for index in 0..tentative + comptime!(delta.taps - 1) {
-            let pair = input(meta, at, projected, &*slots, len - tentative + index, word, delta);
-            slots[to + comptime!(delta.records_at()) + index * words + word] = pair;
-        }
+/// Loads this unit's share of a prepared row for a key head and a value head: queries and keys, and then two of
+/// the strip's values and the strength or the factor.
+#[cube]
+fn load_row(
+    fours: &[Float4],
+    prepared: &[f32],
+    row: usize,
+    heads: (usize, usize),
+    loaded: &mut Array<Float4>,
+    few: &mut Array<f32>,
+    #[comptime] delta: Delta,
+) {
+    let (steps, base, lane) =
+        (comptime!(delta.key_size / 16), row * comptime!(delta.prepared_len()), UNIT_POS as usize % 8);
+    #[unroll]
+    for step in 0..steps {
+        loaded[step] = fours[base / 4 + heads.0 * comptime!(8 * steps) + 8 * step + lane];
     }
+    let values_at = base + comptime!(2 * delta.keys()) + CUBE_POS_X as usize * STRIP + lane;
+    few[0] = prepared[values_at];
+    few[1] = prepared[values_at + 8];
+    few[2] = prepared[base + comptime!(delta.channels()) + 2 * heads.1 + lane % 2];
+}
+
+/// Takes this unit's part of a column through row `place` of a block, and returns the column's answer.
+#[cube]
+fn apply(
+    state: &mut Array<f32>,
+    vectors: &Shared<[Float4]>,
+    scalars: &Shared<[f32]>,
+    place: usize,
+    #[comptime] delta: Delta,
+) -> f32 {
+    let (steps, column, lane) =
+        (comptime!(delta.key_size / 16), UNIT_POS as usize / 8, UNIT_POS as usize % 8);
+    let own = place * comptime!(STRIP + 2);
+    let (strength, keep) = (scalars[own + STRIP], scalars[own + STRIP + 1]);
+    let mut row = Array::<Float4>::new(steps);
+    let mut sums = filled::<f32>(0.0f32, 4usize);
+    #[unroll]
+    for index in 0..comptime!(2 * steps) {
+        if comptime!(index % 2 == 0) {
+            row[comptime!(index / 2)] = vectors[(place * steps + comptime!(index / 2)) * 8 + lane];
+        }
+        let key = row[comptime!(index / 2)].extract(comptime!(index % 2 * 2 + 1));
+        sums[comptime!(index % 2)] = fma(state[index], key, sums[comptime!(index % 2)]);
+    }
+    let change = strength * fma(group_sum(sums[0] + sums[1], 8usize), -keep, scalars[own + column]);
+    #[unroll]
+    for index in 0..comptime!(2 * steps) {
+        let four = row[comptime!(index / 2)];
+        state[index] = fma(four.extract(comptime!(index % 2 * 2 + 1)), change, state[index] * keep);
+        let sum = comptime!(2 + index % 2);
+        sums[sum] = fma(state[index], four.extract(comptime!(index % 2 * 2)), sums[sum]);
+    }
+    group_sum(sums[2] + sums[3], 8usize)
 }
 
 /// Normalises and gates each head, and stages the row. Eight units share a head.

@@ -1,14 +1,15 @@
-//! Multiplies the bundles of [`super::route`] by their experts' weights.
+//! Multiplies the bundles of [`super::sort`] by their experts' weights.
 //!
 //! A workgroup takes one bundle and a few tiles. It has `teams` teams with tiles of their own, and a team's
 //! warps take the chunks in turn. Only the count of those warps affects rounding.
 
 use super::{
-    CHUNK, Isa, Quad, TILE, kernel,
-    multiply::{Term, add_term},
-    primitives::{filled, group_sum, pack, pair_slot, release, sigmoid, unpack_run, wait},
+    Float4, Isa, Kernel, Quad, TILE, kernel,
+    multiply::{Term, add_term, land, lift, over_warps, pitch, share_sums},
+    primitives::{filled, pack, pair_slot, publish, published, release, sigmoid, unpack_run, wait},
     project::{Tiling, activate},
-    route::record,
+    route::{Route, expert_at, factor, record, write_ways},
+    sort::pair_at,
     touch::limited,
     weights::{code_tables, fetch},
 };
@@ -26,8 +27,9 @@ pub struct Expert {
     pub bias: bool,
     pub experts: usize,
     pub ways: usize,
-    /// Whether there is a list of bundles. Otherwise each pair is one.
-    pub sorted: bool,
+    /// Features of a gate, without its padding.
+    pub hidden: usize,
+    pub source: Source,
     /// The most pairs in a bundle; a multiple of 8 with matrix units.
     pub rows: usize,
     pub teams: usize,
@@ -35,18 +37,36 @@ pub struct Expert {
     pub tiling: Tiling,
 }
 
+/// How a workgroup learns its expert. Without a list of bundles, each pair is one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    Bundles,
+    Records,
+    /// The first product routes by itself, which saves a launch. It writes the records for later kernels.
+    Scores(Route),
+}
+
 impl Expert {
+    fn routing(&self) -> Option<Route> {
+        if let Source::Scores(route) = self.source { Some(route) } else { None }
+    }
+
     fn sets(&self) -> usize {
         1 + usize::from(self.activation.is_some())
     }
 
     /// Tiles of one projection of one expert.
-    fn expert_tiles(&self) -> usize {
+    pub fn expert_tiles(&self) -> usize {
         self.sections.tiles() / self.sets() / self.experts
     }
 
-    /// Workgroups for each bundle.
-    pub fn groups(&self) -> usize {
+    /// For this many bundles.
+    pub fn grid(&self, bundles: usize) -> [usize; 3] {
+        [self.groups() + usize::from(self.routing().is_some()), bundles, 1]
+    }
+
+    /// Workgroups that multiply each bundle.
+    fn groups(&self) -> usize {
         self.expert_tiles() / (self.teams * self.tiling.tiles)
     }
 
@@ -66,12 +86,26 @@ impl Expert {
         if self.isa.ptx { self.rows / 8 } else { self.rows }
     }
 
+    /// Quads of input that are copied to shared memory: a pair's row, when there is only one.
+    pub fn lifted(&self) -> usize {
+        if self.source == Source::Bundles { 0 } else { 16 * self.sections.chunks() }
+    }
+
+    /// Words of weights that a lane holds.
+    pub fn held(&self) -> usize {
+        self.tiling.depth * self.slabs() * self.sections.held()
+    }
+
+    pub fn partial_len(&self) -> usize {
+        self.teams * self.tiling.warps * self.slabs() * self.rows * pitch(self.isa)
+    }
+
     pub fn shared_bytes(&self) -> usize {
-        4 * (self.teams * self.tiling.warps * self.slabs() * self.rows * TILE + 48)
+        4 * (self.partial_len() + record::WORDS + 48) + 16 * self.teams * self.lifted()
     }
 }
 
-kernel!(Expert => expert_kernel::ExpertKernel(quads, words, bias, routes, order, bundles, input, out),
+kernel!(Expert => expert_kernel::ExpertKernel(quads, words, bias, scales, scores, squares, routes, order, bundles, input, out),
     |this| 32 * this.teams * this.tiling.warps);
 
 #[cube(launch_unchecked)]
@@ -79,94 +113,121 @@ fn expert_kernel(
     quads: &[Quad],
     words: &[u32],
     bias: &[f32],
-    routes: &[u32],
+    scales: &[f32],
+    scores: &[f32],
+    squares: &[Float4],
+    routes: &mut [u32],
     order: &[u32],
     bundles: &[u32],
     input: &[Quad],
     out: &mut [u32],
     #[comptime] config: Expert,
 ) {
-    let (isa, sections, gates) = comptime!((config.isa, config.sections, config.activation.is_some()));
-    let Tiling { warps, tiles, depth } = comptime!(config.tiling);
-    let (slabs, inputs, chunks) = comptime!((config.slabs(), config.inputs(), sections.chunks()));
-    let tables = code_tables(sections);
+    let (isa, gates, sorted) =
+        comptime!((config.isa, config.activation.is_some(), config.source == Source::Bundles));
+    let (Tiling { warps, tiles, .. }, routing) = comptime!((config.tiling, config.routing()));
+    let (unit, bundle) = (UNIT_POS as usize, CUBE_POS_Y as usize);
+    let (own_row, rank) = (bundle / config.ways, bundle % config.ways);
+    let tables = code_tables(config.sections);
+    let (lifted, units) = comptime!((config.lifted(), config.units()));
     // The first product lets the second start only once the routes are written, so the second can fetch
     // its weights before it waits.
     if gates {
         wait(isa);
     }
+    // Writing a record takes as long as a product, so each row has a workgroup for that alone.
+    if comptime!(routing.is_some()) {
+        if CUBE_POS_X as usize == comptime!(config.groups()) {
+            if rank == 0 && unit < 32 {
+                write_ways(scales, scores, routes, own_row, comptime!(routing.unwrap()));
+                publish(isa);
+            }
+            terminate!();
+        }
+        // Tiles of padding give zeros.
+        if comptime!(config.hidden < config.expert_tiles() * TILE) {
+            if CUBE_POS_X as usize * TILE >= config.hidden {
+                let tile = bundle * comptime!(config.expert_tiles()) + CUBE_POS_X as usize;
+                if unit < 8 {
+                    out[pair_slot(8 * tile + unit)] = 0u32;
+                }
+                terminate!();
+            }
+        }
+    }
+    let early = lift(input, own_row * lifted, comptime!(if gates { lifted } else { 0 }), units);
+    // When routing, the expert and then the row's factor.
+    let mut found = Shared::<[u32]>::new_slice(2usize);
+    if comptime!(routing.is_some()) {
+        if unit < 32 {
+            let route = comptime!(routing.unwrap());
+            let expert = expert_at(scores, own_row, rank, route);
+            if unit == 0 {
+                found[0] = expert;
+            }
+        }
+    }
+    // Only a product that routes lifts its row this early, and it needs the barrier too.
+    let near_early = land(&early, comptime!(if gates { lifted } else { 0 }), units);
     release(isa);
 
-    let (unit, bundle) = (UNIT_POS as usize, CUBE_POS_Y as usize);
-    let (lane, warp) = (unit % 32, unit / 32 % warps);
-    let listed = bundle / config.ways * record::WORDS + record::EXPERTS + bundle % config.ways;
-    let expert = if config.sorted { settled(bundles, 4 * bundle, isa) } else { settled(routes, listed, isa) };
     let mut count = 1usize.runtime();
     let mut first = bundle;
-    if config.sorted {
-        count = settled(bundles, 4 * bundle + 1, isa) as usize;
-        first = settled(bundles, 4 * bundle + 2, isa) as usize;
-    }
-    let group_tile = CUBE_POS_X as usize * comptime!(config.teams * tiles);
-    let expert_tile = expert as usize * comptime!(config.expert_tiles());
-    let tile = expert_tile + group_tile + unit / comptime!(32 * warps) * tiles;
-    let mut held = Array::<u32>::new(comptime!(depth * slabs * sections.held()));
+    let expert = if sorted {
+        count = published(bundles, 4 * bundle + 1, isa) as usize;
+        first = published(bundles, 4 * bundle + 2, isa) as usize;
+        published(bundles, 4 * bundle, isa) as usize
+    } else if comptime!(routing.is_some()) {
+        found[0] as usize
+    } else {
+        published(&*routes, own_row * record::WORDS + record::EXPERTS + rank, isa) as usize
+    };
+    let group_tile =
+        expert * comptime!(config.expert_tiles()) + CUBE_POS_X as usize * comptime!(config.teams * tiles);
+    let tile = group_tile + unit / comptime!(32 * warps) * tiles;
+    let mut held = Array::<u32>::new(comptime!(config.held()));
     if count > 0 {
-        #[unroll]
-        for stage in 0..depth {
-            fetch_stage(quads, words, tile, warp + stage * warps, &mut held, stage, config);
+        fetch_first(quads, words, tile, &mut held, config);
+    }
+    if comptime!(routing.is_some()) {
+        if unit < 32 {
+            let factor = factor(squares, own_row, comptime!(routing.unwrap()));
+            if unit == 0 {
+                found[1] = u32::reinterpret(factor);
+            }
         }
     }
     if !gates {
         wait(isa);
     }
 
-    // Indexed by warp, tile, row and feature.
-    let per_tile = comptime!(config.rows * TILE);
-    let mut partial = Shared::<[f32]>::new_slice(comptime!(config.teams * warps * slabs * per_tile));
-    if count > 0 {
-        let mut starts = Array::<u32>::new(inputs);
+    let late = comptime!(if gates { 0 } else { lifted });
+    let near_late = land(&lift(input, bundle * lifted, late, units), late, units);
+
+    let mut partial = Shared::<[f32]>::new_slice(comptime!(config.partial_len()));
+    if comptime!(!sorted) {
+        let near = if gates { near_early.as_slice() } else { near_late.as_slice() };
+        sweep(
+            quads,
+            words,
+            tile,
+            &mut held,
+            &tables,
+            near,
+            &filled::<usize>(0usize, 1usize),
+            &mut partial,
+            config,
+        );
+    } else if count > 0 {
+        let mut sources = Array::<usize>::new(comptime!(config.inputs()));
         #[unroll]
-        for x in 0..inputs {
+        for x in 0..comptime!(config.inputs()) {
             // Rows past the last repeat it.
-            let row = if isa.ptx { min(8 * x + lane / 4, count - 1) } else { min(x.runtime(), count - 1) };
-            let source = pair_at(order, first + row, config) / comptime!(if gates { config.ways } else { 1 });
-            starts[x] = (source * comptime!(chunks * CHUNK / 8) + lane % 4) as u32;
+            let row =
+                if isa.ptx { min(8 * x + unit % 32 / 4, count - 1) } else { min(x.runtime(), count - 1) };
+            sources[x] = pair_at(order, first + row, sorted) / comptime!(if gates { config.ways } else { 1 });
         }
-        let mut sums = filled::<f32>(0.0f32, comptime!(slabs * inputs * if isa.ptx { 4 } else { 2 }));
-        let rounds = comptime!(chunks.div_ceil(warps * depth));
-        #[unroll(rounds == 1)]
-        for round in 0..rounds {
-            #[unroll]
-            for stage in 0..depth {
-                let chunk = warp + (round * depth + stage) * warps;
-                if chunk < chunks {
-                    multiply(&held, &tables, input, &starts, chunk, &mut sums, stage, config);
-                }
-                if comptime!(rounds > 1) {
-                    fetch_stage(quads, words, tile, chunk + depth * warps, &mut held, stage, config);
-                }
-            }
-        }
-        #[unroll]
-        for index in 0..comptime!(slabs * inputs) {
-            let base = (unit / 32 * slabs + comptime!(index / inputs)) * per_tile + lane / 4;
-            if isa.ptx {
-                #[unroll]
-                for part in 0..4usize {
-                    let row = comptime!(index % inputs * 8 + part % 2) + lane % 4 * 2;
-                    partial[base + row * TILE + comptime!(part / 2 * 8)] = sums[4 * index + part];
-                }
-            } else {
-                #[unroll]
-                for side in 0..2usize {
-                    let sum = group_sum(sums[2 * index + side], 4usize);
-                    if lane % 4 == 0 {
-                        partial[base + comptime!(index % inputs * TILE + side * 8)] = sum;
-                    }
-                }
-            }
-        }
+        sweep(quads, words, tile, &mut held, &tables, input, &sources, &mut partial, config);
     }
     sync_cube();
 
@@ -174,31 +235,17 @@ fn expert_kernel(
     let per_row = comptime!(config.teams * tiles * 8);
     for item in range_stepped(unit, count * per_row, comptime!(32 * config.teams * warps)) {
         let (row, own) = (item / per_row, item % per_row / 8);
-        let pair = pair_at(order, first + row, config);
-        let feature = group_tile * TILE + item % per_row * 2;
+        let pair = pair_at(order, first + row, sorted);
         let mut factor = 1.0f32.runtime();
-        if gates {
+        if comptime!(routing.is_some()) {
+            factor = f32::reinterpret(found[1]);
+        } else if gates {
             factor = f32::reinterpret(routes[pair / config.ways * record::WORDS + record::FACTOR]);
         }
-        let from =
-            (own / tiles * comptime!(warps * slabs) + own % tiles) * per_tile + row * TILE + item % 8 * 2;
-        let mut totals = Array::<f32>::new(comptime!(2 * config.sets()));
-        #[unroll]
-        for index in 0..comptime!(2 * config.sets()) {
-            let mut sum = 0.0f32.runtime();
-            #[unroll]
-            for other in 0..warps {
-                sum += partial[from + comptime!((other * slabs + index / 2 * tiles) * per_tile + index % 2)];
-            }
-            let mut addend = 0.0f32.runtime();
-            if config.bias {
-                addend = bias[expert_tile * TILE
-                    + feature
-                    + comptime!(index / 2 * sections.tiles() * TILE / 2 + index % 2)];
-            }
-            totals[index] = fma(sum, factor, addend);
-        }
-        let at = pair * comptime!(config.expert_tiles() * TILE) + feature;
+        let feature = group_tile * TILE + item % per_row * 2;
+        let totals = totals(&partial, bias, own, row, feature, factor, config);
+        let features = comptime!(config.expert_tiles() * TILE);
+        let at = pair * features + feature % features;
         if gates {
             let activation = comptime!(config.activation.unwrap());
             let (x, y) =
@@ -210,21 +257,83 @@ fn expert_kernel(
     }
 }
 
-/// Loads a word that an earlier kernel wrote, past any cache that [`wait`] has not yet refreshed.
+/// Starts loading a warp's weights.
 #[cube]
-fn settled(words: &[u32], index: usize, #[comptime] isa: Isa) -> u32 {
-    if isa.overlap {
-        let out: u32;
-        gpu_asm!("ld.relaxed.gpu.global.u32 {out}, [{at}];", out = out(_) out, at = in(_) &words[index]);
-        out
-    } else {
-        words[index]
+pub fn fetch_first(
+    quads: &[Quad],
+    words: &[u32],
+    tile: usize,
+    held: &mut Array<u32>,
+    #[comptime] config: Expert,
+) {
+    let Tiling { warps, depth, .. } = comptime!(config.tiling);
+    #[unroll]
+    for stage in 0..depth {
+        fetch_stage(quads, words, tile, UNIT_POS as usize / 32 % warps + stage * warps, held, stage, config);
     }
 }
 
+/// Multiplies a warp's chunks by the rows `sources` of the input, and leaves its sums in `partial`.
 #[cube]
-fn pair_at(order: &[u32], place: usize, #[comptime] config: Expert) -> usize {
-    if config.sorted { order[place] as usize } else { place }
+pub fn sweep(
+    quads: &[Quad],
+    words: &[u32],
+    tile: usize,
+    held: &mut Array<u32>,
+    tables: &Shared<[f32]>,
+    input: &[Quad],
+    sources: &Array<usize>,
+    partial: &mut Shared<[f32]>,
+    #[comptime] config: Expert,
+) {
+    let (Tiling { warps, depth, .. }, chunks) = comptime!((config.tiling, config.sections.chunks()));
+    let per_input = comptime!(if config.isa.ptx { 4 } else { 2 });
+    let mut sums = filled::<f32>(0.0f32, comptime!(config.slabs() * config.inputs() * per_input));
+    let rounds = comptime!(chunks.div_ceil(warps * depth));
+    #[unroll(rounds == 1)]
+    for round in 0..rounds {
+        #[unroll]
+        for stage in 0..depth {
+            let chunk = UNIT_POS as usize / 32 % warps + (round * depth + stage) * warps;
+            if comptime!(chunks % (warps * depth) == 0).runtime() || chunk < chunks {
+                multiply(&*held, tables, input, sources, chunk, &mut sums, stage, config);
+            }
+            if comptime!(rounds > 1) {
+                fetch_stage(quads, words, tile, chunk + depth * warps, held, stage, config);
+            }
+        }
+    }
+    share_sums(&sums, partial, comptime!(config.slabs()), config.rows, config.isa);
+}
+
+/// For each projection, the results at `feature` of all experts' and at the next. They lie in the workgroup's
+/// tile number `own`.
+#[cube]
+pub fn totals(
+    partial: &Shared<[f32]>,
+    bias: &[f32],
+    own: usize,
+    row: usize,
+    feature: usize,
+    factor: f32,
+    #[comptime] config: Expert,
+) -> Array<f32> {
+    let (Tiling { warps, tiles, .. }, slabs, pitch) =
+        comptime!((config.tiling, config.slabs(), pitch(config.isa)));
+    let per_tile = comptime!(config.rows * pitch);
+    let from =
+        (own / tiles * comptime!(warps * slabs) + own % tiles) * per_tile + row * pitch + feature % TILE;
+    let mut out = Array::<f32>::new(comptime!(2 * config.sets()));
+    #[unroll]
+    for index in 0..comptime!(2 * config.sets()) {
+        let first = from + comptime!(index / 2 * tiles * per_tile + index % 2);
+        let mut addend = 0.0f32.runtime();
+        if config.bias {
+            addend = bias[feature + comptime!(index / 2 * config.sections.tiles() * TILE / 2 + index % 2)];
+        }
+        out[index] = fma(over_warps(partial, first, warps, comptime!(slabs * per_tile)), factor, addend);
+    }
+    out
 }
 
 #[cube]
@@ -254,7 +363,7 @@ fn multiply(
     held: &Array<u32>,
     tables: &Shared<[f32]>,
     input: &[Quad],
-    starts: &Array<u32>,
+    sources: &Array<usize>,
     chunk: usize,
     sums: &mut Array<f32>,
     #[comptime] stage: usize,
@@ -267,7 +376,8 @@ fn multiply(
         let mut widened = Sequence::<Array<f32>>::new();
         #[unroll]
         for x in 0..inputs {
-            xs[x] = input[starts[x] as usize + 16 * chunk + 4 * run];
+            xs[x] = input
+                [(sources[x] * comptime!(sections.chunks()) + chunk) * 16 + 4 * run + UNIT_POS as usize % 4];
             if !isa.ptx {
                 widened.push(unpack_run(xs[x]));
             }

@@ -4,11 +4,13 @@
 //! row and each tile of weights is scaled to fill that range, and the `f32` result is scaled back.
 
 use super::{
-    Isa, Quad, TILE, UNITS, kernel,
-    primitives::{block_max, pack, unpack_run},
-    weights::{code_tables, fetch, holds, values},
+    Float4, Quad, TILE, UNITS,
+    experts::gated,
+    kernel,
+    primitives::{block_max, hurry, pack_run, slot, unpack_run},
+    task::{Kind, Share, Task},
+    weights::{code_tables, fetch_any, holds, values},
 };
-use crate::section::Sections;
 use cubecl::prelude::*;
 use half::f16;
 
@@ -23,6 +25,22 @@ pub struct Cooperative {
     pub size: usize,
     /// The widest that a plane may be. If planes turn out narrower, the extra ones only help to load.
     pub plane: usize,
+}
+
+impl Cooperative {
+    /// That a [`Gemm`] of this many rows needs.
+    pub fn shared_bytes(&self, rows: usize) -> usize {
+        8 * (rows + Gemm::FEATURES) * Gemm::PITCH + 4 * (self.strips() + rows + Gemm::TILES + 48)
+    }
+
+    fn planes(&self) -> usize {
+        UNITS / self.plane
+    }
+
+    /// Floats in a *strip* for each plane: one matrix's rows of two tiles' results.
+    fn strips(&self) -> usize {
+        self.planes() * self.size * 2 * TILE
+    }
 }
 
 /// Copies staged rows as scaled `f16`. A workgroup takes one row.
@@ -74,259 +92,339 @@ pub fn scale_for(largest: f32) -> f32 {
     f32::reinterpret(u32::reinterpret(max(largest, 1e-20f32)) & 0x7f80_0000u32) * comptime!(1.0 / FULL_SCALE)
 }
 
-/// Stores `run * factor` as two vectors of `f16`.
+/// Half `part` of `run * factor`.
 #[cube]
-pub fn store_halves(tile: &mut Shared<[Half4]>, at: usize, run: &Array<f32>, factor: f32) {
+pub fn halves(run: &Array<f32>, factor: f32, #[comptime] part: usize) -> Half4 {
+    let mut four = Float4::new(0.0f32);
     #[unroll]
-    for part in 0..2usize {
-        let mut four = Vector::<f32, Const<4>>::new(0.0f32);
-        #[unroll]
-        for element in 0..4usize {
-            four.insert(element, run[4 * part + element] * factor);
-        }
-        tile[at + part] = Half4::cast_from(four);
+    for element in 0..4usize {
+        four.insert(element, run[4 * part + element] * factor);
     }
+    Half4::cast_from(four)
 }
 
-/// A workgroup multiplies some rows by [`Gemm::SIDE`] features, decoding 32 columns at a time into
-/// shared memory.
+/// A workgroup multiplies some rows by [`Gemm::TILES`] tiles, of which a gate's and an up projection's alternate.
+///
+/// Each row of its shared tiles has two halves of 16 columns, and one is filled while the other is multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Gemm {
-    pub isa: Isa,
-    pub sections: Sections,
+    pub task: Task,
     pub matrix: Cooperative,
-    pub bias: bool,
-    pub kind: Kind,
+    /// 64, 128 or 256.
     pub rows: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
-    /// Writes bf16.
-    Plain,
-    /// Adds to the stream.
-    Residual,
-    /// Takes one of [`route`](super::route)'s bundles, and writes a row of bf16 for each pair. The matrix has
-    /// `sets` projections of each expert, and `ways` consecutive pairs share a row of input.
-    Routed { experts: usize, sets: usize, ways: usize },
-}
-
 impl Gemm {
-    pub const SIDE: usize = 128;
+    pub const TILES: usize = UNITS / 32;
+    const FEATURES: usize = Self::TILES * TILE;
     /// Vectors per row of a shared tile: 32 columns, and padding against bank conflicts.
     const PITCH: usize = 10;
 
-    /// Experts, sets and ways.
-    fn routing(&self) -> Option<(usize, usize, usize)> {
-        if let Kind::Routed { experts, sets, ways } = self.kind { Some((experts, sets, ways)) } else { None }
-    }
-
-    /// In a row of output.
-    pub fn features(&self) -> usize {
-        self.sections.tiles() * TILE / self.routing().map_or(1, |(experts, ..)| experts)
-    }
-
-    pub fn shared_bytes(&self) -> usize {
-        8 * (self.rows + Self::SIDE) * Self::PITCH + 4 * (self.planes() * self.matrix.size.pow(2) + 48)
-    }
-
-    fn planes(&self) -> usize {
-        UNITS / self.matrix.plane
+    /// Halves between loading operands and multiplying them. Matrix units run beside the loads; Apple's small
+    /// matrices are ordinary arithmetic, and registers are scarcer there.
+    fn lag(&self) -> usize {
+        usize::from(self.matrix.size == 16)
     }
 
     /// Planes along the rows; the rest lie along the features.
     fn down(&self) -> usize {
-        (1 << (self.planes().ilog2() / 2)) * self.rows.div_ceil(Self::SIDE)
+        ((1 << (self.matrix.planes().ilog2() / 2)) * self.rows.div_ceil(Self::FEATURES))
+            .max(self.matrix.planes() / 4)
     }
 
     /// Matrices that a plane holds along the rows and along the features.
     fn held(&self) -> (usize, usize) {
         (
             self.rows / self.matrix.size / self.down(),
-            Self::SIDE / self.matrix.size * self.down() / self.planes(),
+            Self::FEATURES / self.matrix.size * self.down() / self.matrix.planes(),
         )
     }
 }
 
 kernel!(Gemm => gemm_kernel::GemmKernel(quads, words, ranges, bias, order, bundles, input, scales, out), |_| UNITS);
 
-/// Buffers have room for whole workgroups of rows, so rows past the last are computed and never used.
 #[cube(launch_unchecked)]
 fn gemm_kernel(
-    quads: &[Quad],
-    words: &[u32],
+    quads: &mut [Quad],
+    words: &mut [u32],
     ranges: &[f32],
     bias: &[f32],
     order: &[u32],
     bundles: &[u32],
-    input: &[Half4],
+    input: &mut [Quad],
     scales: &[f32],
-    out: &mut [u32],
+    out: &mut [Quad],
     #[comptime] config: Gemm,
 ) {
-    let (isa, sections, size) = comptime!((config.isa, config.sections, config.matrix.size));
-    let (side, pitch) = comptime!((Gemm::SIDE, Gemm::PITCH));
-    let (tall, wide) = comptime!(config.held());
-    let chunks = comptime!(sections.chunks());
-    let unit = UNIT_POS as usize;
-    let plane = PLANE_POS as usize;
-    let working = plane < comptime!(config.planes());
-    let (routed, (experts, sets, ways)) =
-        comptime!((config.routing().is_some(), config.routing().unwrap_or((1, 1, 1))));
-    let first_output = CUBE_POS_Y as usize * side;
-    let mut first_feature = first_output;
-    let mut first_row = CUBE_POS_X as usize * config.rows;
-    let mut count = config.rows.runtime();
-    if routed {
-        let (bundle, each) = (4 * CUBE_POS_X as usize, comptime!(config.features() / sets));
-        first_feature =
-            (first_output / each * experts + bundles[bundle] as usize) * each + first_output % each;
-        count = bundles[bundle + 1] as usize;
-        first_row = bundles[bundle + 2] as usize;
-        if count == 0 {
-            terminate!();
-        }
+    let (task, size, pitch) = comptime!((config.task, config.matrix.size, Gemm::PITCH));
+    let (isa, sections, sets) = comptime!((task.isa, task.sections, task.sets()));
+    let (chunks, parts, unit) =
+        (comptime!(sections.chunks()), comptime!(config.rows / 64), UNIT_POS as usize);
+    let share = Share::read(bundles, config.rows, task);
+    if share.count == 0 {
+        terminate!();
     }
-    let tile = first_feature / TILE + unit / 32;
-    let factor = 1.0f32 / scale_for(ranges[tile]);
-    let tables = code_tables(sections);
-    let mut rows = Shared::<[Half4]>::new_aligned_slice(comptime!(config.rows * pitch), 32usize);
-    let mut features = Shared::<[Half4]>::new_aligned_slice(comptime!(side * pitch), 32usize);
-    let parts = comptime!(config.rows / 32);
-
-    let mut sums = Sequence::<cmma::Matrix<f32>>::new();
-    #[unroll]
-    for _ in 0..comptime!(tall * wide) {
-        sums.push(cmma::Matrix::<f32>::from_value(
-            cmma::MatrixIdent::Accumulator,
-            size,
-            size,
-            size,
-            cmma::MatrixLayout::Undefined,
-            0.0f32,
-        ));
-    }
+    hurry(quads);
+    hurry(words);
+    hurry(input);
+    let tile = share.weights((share.group * Gemm::TILES + unit / 32) / sets, unit / 32 % sets, task);
     let mut held = Array::<u32>::new(comptime!(sections.held()));
-    let mut next = Array::<Half4>::new(parts);
+    fetch_any(&*quads, &*words, tile, 0usize, &mut held, 0usize, sections, isa);
+    // Neighbouring rows would meet in the same banks.
+    let own_row = unit / 32 * 8 + unit / 4 % 4 * 2 + unit / 16 % 2;
     let mut sources = Array::<usize>::new(parts);
-    fetch_any(quads, words, tile, 0usize, &mut held, config);
+    let mut runs = Array::<Quad>::new(parts);
     #[unroll]
     for part in 0..parts {
-        let row = output_row(order, first_row + min(32 * part + unit / 8, count - 1), routed);
-        sources[part] = row / ways * comptime!(32 * chunks) + unit % 8;
-        next[part] = input[sources[part]];
+        let source = share.target(order, 64 * part + own_row, task) / comptime!(task.ways());
+        sources[part] = source * comptime!(16 * chunks) + unit % 4;
+        runs[part] = input[sources[part]];
     }
+    // Of the rows, and then of the tiles.
+    let mut factors = Shared::<[f32]>::new_slice(comptime!(config.rows + Gemm::TILES));
+    let range = scale_for(ranges[tile]);
+    if unit < config.rows {
+        factors[unit] = scales[share.target(order, unit, task) / comptime!(task.ways())];
+    }
+    if unit % 32 == 0 {
+        factors[config.rows + unit / 32] = range;
+    }
+    let tables = code_tables(sections);
+    // The features follow the rows.
+    let mut tiles =
+        Shared::<[Half4]>::new_aligned_slice(comptime!((config.rows + Gemm::FEATURES) * pitch), 32usize);
+    let mut sums = Sequence::<cmma::Matrix<f32>>::new();
+    #[unroll]
+    for _ in 0..comptime!(config.held().0 * config.held().1) {
+        sums.push(zero(size));
+    }
+
+    // For each half and each matrix's depth in it: the features, and then the rows.
+    let mut operands = Sequence::<cmma::Matrix<f16>>::new();
+    let (tall, wide) = comptime!(config.held());
+    #[unroll]
+    for index in 0..comptime!(32 / size * (tall + wide)) {
+        let (role, layout) = comptime!(match index % (tall + wide) < wide {
+            true => (cmma::MatrixIdent::B, cmma::MatrixLayout::ColMajor),
+            false => (cmma::MatrixIdent::A, cmma::MatrixLayout::RowMajor),
+        });
+        operands.push(cmma::Matrix::<f16>::from_value(role, size, size, size, layout, f16::new(0.0)));
+    }
+
+    let mut weights = Array::<Half4>::new(4usize);
+    decode(&held, &tables, tile, 1.0f32 / range, &mut weights, 0usize, task);
+    fill(&mut tiles, &weights, &runs, own_row, 0usize, config);
     for chunk in 0..chunks {
         #[unroll]
         for run in 0..4usize {
             sync_cube();
-            #[unroll]
-            for index in 0..comptime!(sections.len()) {
-                if holds(tile, sections, index) {
-                    #[unroll]
-                    for half in 0..2usize {
-                        let at = (unit / 32 * TILE + 8 * half + unit % 32 / 4) * pitch + unit % 4 * 2;
-                        store_halves(
-                            &mut features,
-                            at,
-                            &values(&held, &tables, 0usize, half, run, sections, index, isa),
-                            factor,
-                        );
-                    }
-                }
-            }
-            let step = min(4 * chunk + run + 1, comptime!(4 * chunks - 1));
+            fill(&mut tiles, &weights, &runs, own_row, 1usize, config);
             #[unroll]
             for part in 0..parts {
-                rows[(32 * part + unit / 8) * pitch + unit % 8] = next[part];
-                next[part] = input[sources[part] + 8 * step];
+                runs[part] = input[sources[part] + 4 * min(4 * chunk + run + 1, comptime!(4 * chunks - 1))];
             }
-            if comptime!(run == 3) {
-                fetch_any(quads, words, tile, step / 4, &mut held, config);
+            multiply(&tiles, &mut operands, &sums, 0usize, config);
+            decode(&held, &tables, tile, 1.0f32 / range, &mut weights, comptime!((run + 1) % 4), task);
+            if comptime!(run == 2) {
+                fetch_any(
+                    &*quads,
+                    &*words,
+                    tile,
+                    min(chunk + 1, comptime!(chunks - 1)),
+                    &mut held,
+                    0usize,
+                    sections,
+                    isa,
+                );
             }
             sync_cube();
-            if working {
-                #[unroll]
-                for depth in 0..comptime!(32 / size) {
-                    let mut columns = Sequence::<cmma::Matrix<f16>>::new();
-                    #[unroll]
-                    for x in 0..wide {
-                        let at = (plane / comptime!(config.down()) * wide + x) * comptime!(size * pitch)
-                            + comptime!(depth * size / 4);
-                        columns.push(operand(
-                            &features,
-                            at,
-                            cmma::MatrixIdent::B,
-                            cmma::MatrixLayout::ColMajor,
-                            pitch,
-                            size,
-                        ));
-                    }
-                    #[unroll]
-                    for y in 0..tall {
-                        let at = (plane % comptime!(config.down()) * tall + y) * comptime!(size * pitch)
-                            + comptime!(depth * size / 4);
-                        let left = operand(
-                            &rows,
-                            at,
-                            cmma::MatrixIdent::A,
-                            cmma::MatrixLayout::RowMajor,
-                            pitch,
-                            size,
-                        );
-                        #[unroll]
-                        for x in 0..wide {
-                            let sum = sums.index(comptime!(y * wide + x));
-                            cmma::execute(&left, columns.index(x), sum, sum);
-                        }
-                    }
-                }
+            multiply(&tiles, &mut operands, &sums, 1usize, config);
+            fill(&mut tiles, &weights, &runs, own_row, 0usize, config);
+        }
+    }
+    if comptime!(config.lag() == 1) {
+        multiply(&tiles, &mut operands, &sums, 0usize, config);
+    }
+    finish(&sums, &factors, &share, bias, order, out, config);
+}
+
+/// Decodes a run on each side, each as two vectors.
+#[cube]
+fn decode(
+    held: &Array<u32>,
+    tables: &Shared<[f32]>,
+    tile: usize,
+    factor: f32,
+    weights: &mut Array<Half4>,
+    #[comptime] run: usize,
+    #[comptime] task: Task,
+) {
+    #[unroll]
+    for index in 0..comptime!(task.sections.len()) {
+        if holds(tile, task.sections, index) {
+            #[unroll]
+            for side in 0..2usize {
+                let values = values(held, tables, 0usize, side, run, task.sections, index, task.isa);
+                weights[2 * side] = halves(&values, factor, 0usize);
+                weights[2 * side + 1] = halves(&values, factor, 1usize);
             }
         }
     }
+}
 
-    // Where an element of a matrix lives is not defined, so results leave through shared memory.
-    let area = comptime!(size * size);
-    let mut results = Shared::<[f32]>::new_aligned_slice(comptime!(config.planes() * area), 32usize);
+/// Stores one half of this unit's weights, and of its runs of input.
+#[cube]
+fn fill(
+    tiles: &mut Shared<[Half4]>,
+    weights: &Array<Half4>,
+    runs: &Array<Quad>,
+    own_row: usize,
+    #[comptime] half: usize,
+    #[comptime] config: Gemm,
+) {
+    let unit = UNIT_POS as usize;
+    let column = comptime!(4 * half) + unit % 4;
     #[unroll]
-    for index in 0..comptime!(tall * wide) {
-        sync_cube();
-        if working {
-            cmma::store(
-                &mut results[plane * area..(plane + 1) * area],
-                sums.index(index),
-                comptime!(size as u32),
-                cmma::MatrixLayout::RowMajor,
+    for side in 0..2usize {
+        let feature = unit / 32 * TILE + 8 * side + unit % 32 / 4;
+        tiles[(config.rows + feature) * Gemm::PITCH + column] = weights[2 * side + half];
+    }
+    #[unroll]
+    for part in 0..comptime!(config.rows / 64) {
+        let mut two = Vector::<u32, Const<2>>::new(runs[part].extract(comptime!(2 * half)));
+        two.insert(1usize, runs[part].extract(comptime!(2 * half + 1)));
+        tiles[(64 * part + own_row) * Gemm::PITCH + column] = Half4::reinterpret(two);
+    }
+}
+
+/// Starts loading this plane's operands from one half of the tiles, and multiplies those from `lag` halves ago.
+#[cube]
+fn multiply(
+    tiles: &Shared<[Half4]>,
+    operands: &mut Sequence<cmma::Matrix<f16>>,
+    sums: &Sequence<cmma::Matrix<f32>>,
+    #[comptime] half: usize,
+    #[comptime] config: Gemm,
+) {
+    let ((tall, wide), down, size, pitch) =
+        comptime!((config.held(), config.down(), config.matrix.size, Gemm::PITCH));
+    let (plane, each, depths) = (PLANE_POS as usize, comptime!(tall + wide), comptime!(16 / size));
+    if plane < comptime!(config.matrix.planes()) {
+        #[unroll]
+        for index in 0..comptime!(depths * each) {
+            let (depth, own) = comptime!((index / each, index % each));
+            let row = if comptime!(own < wide) {
+                config.rows + (plane / down * wide + own) * size
+            } else {
+                (plane % down * tall + comptime!(own - wide)) * size
+            };
+            let at = row * pitch + comptime!(4 * half + depth * size / 4);
+            load(operands.index_mut(comptime!(half * depths * each + index)), tiles, at, pitch, size);
+        }
+        #[unroll]
+        for index in 0..comptime!(depths * tall * wide) {
+            let first = comptime!(((half + config.lag()) % 2 * depths + index / (tall * wide)) * each);
+            let (y, x) = comptime!((index / wide % tall, index % wide));
+            let sum = sums.index(comptime!(y * wide + x));
+            cmma::execute(
+                operands.index(comptime!(first + wide + y)),
+                operands.index(comptime!(first + x)),
+                sum,
+                sum,
             );
         }
+    }
+}
+
+/// Where an element of a matrix lives is not defined, so results leave through shared memory, a strip at a time.
+/// A unit takes a run of output.
+#[cube]
+fn finish(
+    sums: &Sequence<cmma::Matrix<f32>>,
+    factors: &Shared<[f32]>,
+    share: &Share,
+    bias: &[f32],
+    order: &[u32],
+    out: &mut [Quad],
+    #[comptime] config: Gemm,
+) {
+    let (task, (tall, wide), down, size) =
+        comptime!((config.task, config.held(), config.down(), config.matrix.size));
+    let (sets, residual, per_strip) = comptime!((task.sets(), task.kind == Kind::Residual, 2 * TILE / size));
+    let items = comptime!(config.matrix.strips() / 8 / sets);
+    let mut strips = Shared::<[f32]>::new_aligned_slice(comptime!(config.matrix.strips()), 32usize);
+    #[unroll]
+    for strip in 0..comptime!(tall * wide / per_strip) {
+        let (y, x) = comptime!((strip * per_strip / wide, strip * per_strip % wide));
         sync_cube();
-        for at in range_stepped(
-            2 * unit,
-            comptime!(config.planes() * area).runtime(),
-            comptime!(2 * UNITS).runtime(),
-        ) {
-            let from = at / area;
-            let place =
-                (from % comptime!(config.down()) * tall + comptime!(index / wide)) * size + at % area / size;
-            let column =
-                (from / comptime!(config.down()) * wide + comptime!(index % wide)) * size + at % size;
-            if place < count {
-                let (row, feature) = (output_row(order, first_row + place, routed), first_feature + column);
-                let scale = scales[row / ways] * scale_for(ranges[feature / TILE]);
-                let to = row * comptime!(config.features()) + first_output + column;
-                let mut pair = Array::<f32>::new(2usize);
-                #[unroll]
-                for which in 0..2usize {
-                    pair[which] = results[at + which] * scale;
-                    if config.bias {
-                        pair[which] += bias[feature + which];
-                    }
-                    if comptime!(config.kind == Kind::Residual) {
-                        out[to + which] = u32::reinterpret(f32::reinterpret(out[to + which]) + pair[which]);
-                    }
+        if (PLANE_POS as usize) < comptime!(config.matrix.planes()) {
+            #[unroll]
+            for index in 0..per_strip {
+                let at = (PLANE_POS as usize * per_strip + index) * comptime!(size * size);
+                let sum = sums.index(comptime!(strip * per_strip + index));
+                cmma::store(
+                    &mut strips[at..at + comptime!(size * size)],
+                    sum,
+                    comptime!(size as u32),
+                    cmma::MatrixLayout::RowMajor,
+                );
+            }
+        }
+        // For each item: its place in the strips, its row and feature in the workgroup, and its run of output.
+        let mut places = Sequence::<(usize, usize, usize, usize)>::new();
+        let mut before = Array::<Quad>::new(comptime!(2 * items.div_ceil(UNITS)));
+        #[unroll]
+        for pass in 0..comptime!(items.div_ceil(UNITS)) {
+            let item = min(pass * UNITS + UNIT_POS as usize, comptime!(items - 1)) * sets;
+            let (plane, line, column) = (item / comptime!(4 * size), item / 4 % size, item % 4 / sets * 8);
+            let (row, feature) =
+                ((plane % down * tall + y) * size + line, (plane / down * wide + x) * size + column);
+            let tile = (share.group * Gemm::TILES + feature / TILE) / sets;
+            let run = (share.target(order, row, task) * comptime!(task.tiles()) + tile) * 2 + column / 8 % 2;
+            places.push((
+                ((plane * per_strip + column / size) * size + line) * size + column % size,
+                row,
+                feature,
+                run,
+            ));
+            if residual {
+                before[2 * pass] = out[2 * run];
+                before[2 * pass + 1] = out[2 * run + 1];
+            }
+        }
+        sync_cube();
+        #[unroll]
+        for pass in 0..comptime!(items.div_ceil(UNITS)) {
+            let (at, row, feature, run) = *places.index(pass);
+            let mut results = Array::<f32>::new(8usize);
+            #[unroll]
+            for index in 0..comptime!(8 * sets) {
+                let (set, element) = comptime!((index / 8, index % 8));
+                let scale = factors[row] * factors[config.rows + feature / TILE + set];
+                let mut value = strips[at + comptime!(set * TILE * size + element)] * scale;
+                if task.bias {
+                    let tile = share.weights(run / 2 % comptime!(task.tiles()), set.runtime(), task);
+                    value += bias[tile * TILE + feature % TILE + element];
                 }
-                if comptime!(config.kind != Kind::Residual) {
-                    out[to / 2] = pack(pair[0], pair[1], isa);
+                if comptime!(set == 1) {
+                    value = gated(results[element], value, comptime!(task.activation.unwrap()), task.isa);
+                }
+                results[element] = value;
+            }
+            if pass * UNITS + (UNIT_POS as usize) < items && row < share.count {
+                if residual {
+                    #[unroll]
+                    for part in 0..2usize {
+                        let mut four = Float4::reinterpret(before[2 * pass + part]);
+                        #[unroll]
+                        for element in 0..4usize {
+                            four.insert(element, four.extract(element) + results[4 * part + element]);
+                        }
+                        out[2 * run + part] = Quad::reinterpret(four);
+                    }
+                } else {
+                    out[if comptime!(sets == 2) { slot(run) } else { run }] =
+                        pack_run(&results, 0usize, task.isa);
                 }
             }
         }
@@ -334,8 +432,15 @@ fn gemm_kernel(
 }
 
 #[cube]
-fn output_row(order: &[u32], place: usize, #[comptime] routed: bool) -> usize {
-    if routed { order[place] as usize } else { place }
+pub fn zero(#[comptime] size: usize) -> cmma::Matrix<f32> {
+    cmma::Matrix::<f32>::from_value(
+        cmma::MatrixIdent::Accumulator,
+        size,
+        size,
+        size,
+        cmma::MatrixLayout::Undefined,
+        0.0f32,
+    )
 }
 
 /// Loads a matrix from vector `at` of a tile whose rows are `pitch` vectors apart.
@@ -350,37 +455,18 @@ pub fn operand(
 ) -> cmma::Matrix<f16> {
     // SAFETY: the load fills the whole matrix.
     let mut matrix = unsafe { cmma::Matrix::<f16>::uninitialized(role, size, size, size, layout) };
-    cmma::load(
-        &mut matrix,
-        &tile[at..at + comptime!((size - 1) * pitch + size / 4)],
-        comptime!(4 * pitch as u32),
-    );
+    load(&mut matrix, tile, at, pitch, size);
     matrix
 }
 
+/// [`operand`] into a matrix that exists.
 #[cube]
-fn fetch_any(
-    quads: &[Quad],
-    words: &[u32],
-    tile: usize,
-    chunk: usize,
-    held: &mut Array<u32>,
-    #[comptime] config: Gemm,
+pub fn load(
+    matrix: &mut cmma::Matrix<f16>,
+    tile: &Shared<[Half4]>,
+    at: usize,
+    #[comptime] pitch: usize,
+    #[comptime] size: usize,
 ) {
-    #[unroll]
-    for index in 0..comptime!(config.sections.len()) {
-        if holds(tile, config.sections, index) {
-            fetch(
-                quads,
-                words,
-                tile,
-                chunk,
-                UNIT_POS as usize % 32,
-                held,
-                0usize,
-                comptime!(config.sections.get(index)),
-                config.isa,
-            );
-        }
-    }
+    cmma::load(matrix, &tile[at..at + comptime!((size - 1) * pitch + size / 4)], comptime!(4 * pitch as u32));
 }

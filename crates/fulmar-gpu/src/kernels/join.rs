@@ -1,8 +1,8 @@
 //! The general end of a branch, for whatever a residual projection cannot do itself.
 
 use super::{
-    Float4, Isa, Quad, Real, UNITS, kernel, meta,
-    primitives::{block_sum, filled, pack_run, release, slot, unpack_run, wait},
+    Float4, Isa, Quad, Real, kernel, meta,
+    primitives::{filled, pack_run, release, slot, sum_over, unpack_run, wait},
     route::record,
 };
 use cubecl::prelude::*;
@@ -24,15 +24,21 @@ pub struct Join {
     pub isa: Isa,
     pub width: usize,
     pub padded: usize,
+    /// A multiple of 64.
+    pub units: usize,
     /// The branch is the weighted sum of this many experts' results,
     pub ways: usize,
     /// plus, with this, a row of bf16. After experts, that has the next weight.
     pub projected: bool,
+    /// Instead, that row goes through this norm and counts as the held branch.
+    pub beside: Option<Normal>,
     pub norm: Option<Normal>,
     pub effect: Effect,
     pub sum_norm: Option<Normal>,
     pub stages: bool,
     pub next: Option<Normal>,
+    /// It also stages the stream aside, through that norm with two more rows of weights.
+    pub asides: bool,
     /// Takes the picked rows of the stream instead of all.
     pub picked: bool,
 }
@@ -55,17 +61,18 @@ impl Join {
     }
 
     fn steps(&self) -> usize {
-        self.runs().div_ceil(UNITS)
+        self.runs().div_ceil(self.units)
     }
 
-    /// The row in the table of the weights of `norm`, `sum_norm` or `next`, if it has them.
+    /// The row in the table of the weights of one of its norms, if it has that.
     fn weights(&self, which: usize) -> Option<usize> {
-        let norms = [self.norm, self.sum_norm, self.next];
+        let aside = self.next.filter(|_| self.asides);
+        let norms = [self.beside, self.norm, self.sum_norm, self.next, aside, aside];
         norms[which].map(|_| 1 + norms[..which].iter().flatten().count())
     }
 }
 
-kernel!(Join => join_kernel::JoinKernel(meta, table, projected, results, routes, held, stream, staged), |_| UNITS);
+kernel!(Join => join_kernel::JoinKernel(meta, table, projected, results, routes, held, stream, staged, first, second), |this| this.units);
 
 #[cube(launch_unchecked)]
 fn join_kernel(
@@ -77,19 +84,24 @@ fn join_kernel(
     held: &mut [Float4],
     stream: &mut [Float4],
     staged: &mut [Quad],
+    first: &mut [Quad],
+    second: &mut [Quad],
     #[comptime] config: Join,
 ) {
     release(config.isa);
     let len = comptime!(8 * config.steps());
     let scales = table[0];
-    let (gains, sum_gains, next_gains) =
-        (weights(table, 0usize, config), weights(table, 1usize, config), weights(table, 2usize, config));
+    let mut gains = Sequence::<Array<f32>>::new();
+    #[unroll]
+    for which in 0..6usize {
+        gains.push(weights(table, which, config));
+    }
     let mut row = CUBE_POS_X as usize;
     if config.picked {
         row = meta[meta[meta::PICKS_AT] as usize + row * meta::pick::WORDS + meta::pick::ROW] as usize;
     }
     wait(config.isa);
-    let mut exchange = Shared::<[u32]>::new_slice(comptime!(UNITS / 8));
+    let mut exchange = Shared::<[u32]>::new_slice(comptime!(config.units / 8));
     let mut x = load(&*stream, row, config);
     if comptime!(config.effect != Effect::None) {
         let mut branch = filled::<f32>(0.0f32, len);
@@ -101,25 +113,30 @@ fn join_kernel(
                 add(&mut branch, results, row * config.ways + way, weight, config);
             }
         }
-        if config.projected {
+        if comptime!(config.projected && config.beside.is_none()) {
             let mut weight = 1.0f32.runtime();
             if comptime!(config.ways > 0) {
                 weight = f32::reinterpret(routes[weights_at + config.ways]);
             }
             add(&mut branch, projected, row, weight, config);
         }
-        normalise(&mut branch, &gains, &mut exchange, config.norm, config);
+        let holds = comptime!(config.effect == Effect::AddHeld && config.beside.is_none());
+        let mut more = if holds { load(&*held, row, config) } else { filled::<f32>(0.0f32, len) };
+        if comptime!(config.beside.is_some()) {
+            add(&mut more, projected, row, 1.0f32, config);
+            normalise(&mut more, gains.index(0usize), &mut exchange, config.beside, config);
+        }
+        normalise(&mut branch, gains.index(1usize), &mut exchange, config.norm, config);
         if comptime!(config.effect == Effect::Hold) {
             store(held, row, &branch, config);
         } else {
             if comptime!(config.effect == Effect::AddHeld) {
-                let more = load(&*held, row, config);
                 #[unroll]
                 for index in 0..len {
                     branch[index] += more[index];
                 }
             }
-            normalise(&mut branch, &sum_gains, &mut exchange, config.sum_norm, config);
+            normalise(&mut branch, gains.index(2usize), &mut exchange, config.sum_norm, config);
             #[unroll]
             for index in 0..len {
                 if comptime!(config.effect == Effect::Replace) {
@@ -131,14 +148,30 @@ fn join_kernel(
         }
     }
     if config.stages {
-        normalise(&mut x, &next_gains, &mut exchange, config.next, config);
+        let factor = standardise(&mut x, &mut exchange, config.next, config);
+        stage(staged, &x, factor, gains.index(3usize), config);
+        if config.asides {
+            stage(first, &x, factor, gains.index(4usize), config);
+            stage(second, &x, factor, gains.index(5usize), config);
+        }
+    }
+}
+
+#[cube]
+fn stage(staged: &mut [Quad], x: &Array<f32>, factor: f32, gains: &Array<f32>, #[comptime] config: Join) {
+    #[unroll]
+    for step in 0..comptime!(config.steps()) {
+        let mut values = Array::<f32>::new(8usize);
         #[unroll]
-        for step in 0..comptime!(config.steps()) {
-            let run = step * UNITS + UNIT_POS as usize;
-            if run < comptime!(config.runs()) {
-                staged[CUBE_POS_X as usize * comptime!(config.runs()) + slot(run)] =
-                    pack_run(&x, comptime!(8 * step), config.isa);
-            }
+        for element in 0..8usize {
+            let at = comptime!(8 * step + element);
+            values[element] =
+                if comptime!(config.next.is_some()) { x[at] * factor * gains[at] } else { x[at] };
+        }
+        let run = step * config.units + UNIT_POS as usize;
+        if run < comptime!(config.runs()) {
+            staged[CUBE_POS_X as usize * comptime!(config.runs()) + slot(run)] =
+                pack_run(&values, 0usize, config.isa);
         }
     }
 }
@@ -158,7 +191,7 @@ fn load(rows: &[Float4], row: usize, #[comptime] config: Join) -> Array<f32> {
     let mut out = filled::<f32>(0.0f32, comptime!(8 * config.steps()));
     #[unroll]
     for part in 0..comptime!(2 * config.steps()) {
-        let run = comptime!(part / 2 * UNITS) + UNIT_POS as usize;
+        let run = comptime!(part / 2 * config.units) + UNIT_POS as usize;
         if run < comptime!(config.runs()) {
             let four = rows[2 * (row * comptime!(config.runs()) + run) + comptime!(part % 2)];
             #[unroll]
@@ -174,7 +207,7 @@ fn load(rows: &[Float4], row: usize, #[comptime] config: Join) -> Array<f32> {
 fn store(rows: &mut [Float4], row: usize, values: &Array<f32>, #[comptime] config: Join) {
     #[unroll]
     for part in 0..comptime!(2 * config.steps()) {
-        let run = comptime!(part / 2 * UNITS) + UNIT_POS as usize;
+        let run = comptime!(part / 2 * config.units) + UNIT_POS as usize;
         let mut four = Float4::new(0.0f32);
         #[unroll]
         for element in 0..4usize {
@@ -193,7 +226,7 @@ fn add(sum: &mut Array<f32>, rows: &[Quad], row: usize, weight: f32, #[comptime]
     let runs = comptime!(config.runs());
     #[unroll]
     for step in 0..comptime!(config.steps()) {
-        let run = step * UNITS + UNIT_POS as usize;
+        let run = step * config.units + UNIT_POS as usize;
         let values = unpack_run(rows[row * runs + min(run, comptime!(runs - 1))]);
         let weight = select(run < runs, weight, 0.0f32);
         #[unroll]
@@ -212,6 +245,24 @@ fn normalise(
     #[comptime] config: Join,
 ) {
     if comptime!(norm.is_some()) {
+        let factor = standardise(values, exchange, norm, config);
+        #[unroll]
+        for index in 0..comptime!(8 * config.steps()) {
+            values[index] = values[index] * factor * gains[index];
+        }
+    }
+}
+
+/// Centres a row if the norm does, and returns what it must then be multiplied by.
+#[cube]
+fn standardise(
+    values: &mut Array<f32>,
+    exchange: &mut Shared<[u32]>,
+    #[comptime] norm: Option<Normal>,
+    #[comptime] config: Join,
+) -> f32 {
+    let mut factor = 1.0f32.runtime();
+    if comptime!(norm.is_some()) {
         let len = comptime!(8 * config.steps());
         if comptime!(norm.unwrap().centred) {
             let mut sum = 0.0f32.runtime();
@@ -219,10 +270,10 @@ fn normalise(
             for index in 0..len {
                 sum += values[index];
             }
-            let mean = block_sum(exchange, sum) / comptime!(config.width as f32);
+            let mean = sum_over(exchange, sum, config.units) / comptime!(config.width as f32);
             #[unroll]
             for index in 0..len {
-                let column = comptime!(index / 8 * 8 * UNITS + index % 8) + 8 * UNIT_POS as usize;
+                let column = comptime!(index / 8 * 8 * config.units + index % 8) + 8 * UNIT_POS as usize;
                 values[index] = select(column < config.width, values[index] - mean, 0.0f32);
             }
         }
@@ -231,11 +282,8 @@ fn normalise(
         for index in 0..len {
             squares = fma(values[index], values[index], squares);
         }
-        let mean = block_sum(exchange, squares) / comptime!(config.width as f32);
-        let factor = (mean + comptime!(norm.unwrap().epsilon.get())).inverse_sqrt();
-        #[unroll]
-        for index in 0..len {
-            values[index] = values[index] * factor * gains[index];
-        }
+        let mean = sum_over(exchange, squares, config.units) / comptime!(config.width as f32);
+        factor = (mean + comptime!(norm.unwrap().epsilon.get())).inverse_sqrt();
     }
+    factor
 }

@@ -19,26 +19,35 @@
 
 pub mod attention;
 pub mod bulk;
+pub mod combine;
 pub mod delta;
 pub mod draft;
 pub mod experts;
 pub mod gemm;
 pub mod join;
 pub mod meta;
-mod multiply;
+pub mod multiply;
 pub mod primitives;
 pub mod project;
 pub mod route;
 pub mod sample;
+pub mod sort;
 pub mod stream;
+pub mod task;
 pub mod touch;
+pub mod warpgroup;
 pub mod weights;
 
 use cubecl::{
     ir::{DeviceProperties, TargetProperties},
     prelude::*,
 };
-use std::{fmt::Debug, sync::Arc};
+use std::{
+    any::TypeId,
+    fmt::Debug,
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 /// Input columns that a warp multiplies at a time.
 pub const CHUNK: usize = 128;
@@ -61,6 +70,13 @@ pub struct Isa {
     pub half: bool,
 }
 
+impl Isa {
+    /// Neighbouring units that are sure to share a plane.
+    pub fn lanes(self) -> usize {
+        if self.ptx { 32 } else { 8 }
+    }
+}
+
 /// An `f32` that can be part of a configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Real(u32);
@@ -75,8 +91,32 @@ impl Real {
     }
 }
 
+/// A configuration's type, and all that its `Hash` writes.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Key(TypeId, Vec<u8>);
+
+impl Key {
+    pub fn of<T: Hash + 'static>(config: &T) -> Self {
+        let mut key = Self(TypeId::of::<T>(), Vec::with_capacity(512));
+        config.hash(&mut key);
+        key
+    }
+}
+
+impl Hasher for Key {
+    fn write(&mut self, bytes: &[u8]) {
+        self.1.extend_from_slice(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        unreachable!("a key is compared whole")
+    }
+}
+
 /// A kernel's configuration. Its `Debug` text identifies the compiled code.
 pub trait Kernel: Debug + Send + Sync {
+    /// Identifies it within this process, much faster than its text.
+    fn key(&self) -> Key;
     fn units(&self) -> usize;
     /// Workgroups that should fit on a multiprocessor at once, even if that spills registers.
     fn resident(&self) -> Option<usize> {
@@ -90,6 +130,10 @@ pub trait Kernel: Debug + Send + Sync {
 macro_rules! kernel {
     ($config:ty => $module:ident::$name:ident($($buffer:ident),*), |$this:pat_param| $units:expr $(, $resident:expr)?) => {
         impl $crate::kernels::Kernel for $config {
+            fn key(&self) -> $crate::kernels::Key {
+                $crate::kernels::Key::of(self)
+            }
+
             fn units(&self) -> usize {
                 let $this = self;
                 $units

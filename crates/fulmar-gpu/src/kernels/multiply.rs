@@ -1,8 +1,8 @@
 //! The innermost product, which projections and experts share: one run of a tile's weights times a few rows.
 
 use super::{
-    Float4, Isa, Quad,
-    primitives::{dot_run, mma_runs},
+    Float4, Isa, Quad, TILE,
+    primitives::{dot_run, group_sum, mma_runs},
     weights::{packed, remainder, values},
 };
 use crate::section::Sections;
@@ -56,6 +56,85 @@ pub fn add_term(
             }
         }
     }
+}
+
+/// Starts copying `count` quads from `first` on, as a workgroup of `units`. [`land`] finishes it.
+///
+/// Compilers would put off each of a product's loads of input until it is needed, and then wait for it. From shared
+/// memory that costs little.
+#[cube]
+pub fn lift(input: &[Quad], first: usize, #[comptime] count: usize, #[comptime] units: usize) -> Array<Quad> {
+    let mut quads = Array::<Quad>::new(comptime!(count.div_ceil(units).max(1)));
+    #[unroll]
+    for pass in 0..comptime!(count.div_ceil(units)) {
+        quads[pass] = input[first + min(pass * units + UNIT_POS as usize, comptime!(count - 1))];
+    }
+    quads
+}
+
+#[cube]
+pub fn land(quads: &Array<Quad>, #[comptime] count: usize, #[comptime] units: usize) -> Shared<[Quad]> {
+    let mut near = Shared::<[Quad]>::new_slice(comptime!(count.max(1)));
+    #[unroll]
+    for pass in 0..comptime!(count.div_ceil(units)) {
+        let at = pass * units + UNIT_POS as usize;
+        if at < count {
+            near[at] = quads[pass];
+        }
+    }
+    if comptime!(count > 0) {
+        sync_cube();
+    }
+    near
+}
+
+/// Floats between the rows of a tile's sums in shared memory. `mma`'s layout needs padding against bank conflicts.
+pub fn pitch(isa: Isa) -> usize {
+    TILE + if isa.ptx { 4 } else { 0 }
+}
+
+/// Leaves a warp's sums for `tiles` tiles of `rows` rows in `partial`, which is indexed by warp, tile, row and
+/// feature.
+#[cube]
+pub fn share_sums(
+    sums: &Array<f32>,
+    partial: &mut Shared<[f32]>,
+    #[comptime] tiles: usize,
+    #[comptime] rows: usize,
+    #[comptime] isa: Isa,
+) {
+    let (lane, pitch) = (UNIT_POS as usize % 32, comptime!(pitch(isa)));
+    let per_tile = comptime!(if isa.ptx { rows / 2 } else { 2 * rows });
+    #[unroll]
+    for index in 0..comptime!(tiles * per_tile) {
+        let base = (UNIT_POS as usize / 32 * tiles + comptime!(index / per_tile)) * rows * pitch + lane / 4;
+        let within = comptime!(index % per_tile);
+        if isa.ptx {
+            let row = comptime!(within / 4 * 8 + within % 2) + lane % 4 * 2;
+            partial[base + row * pitch + comptime!(within / 2 % 2 * 8)] = sums[index];
+        } else {
+            let sum = group_sum(sums[index], 4usize);
+            if lane % 4 == 0 {
+                partial[base + comptime!(within / 2 * pitch + within % 2 * 8)] = sum;
+            }
+        }
+    }
+}
+
+/// Adds up `partial[first]` and its counterparts from later warps, which lie `stride` apart.
+#[cube]
+pub fn over_warps(
+    partial: &Shared<[f32]>,
+    first: usize,
+    #[comptime] warps: usize,
+    #[comptime] stride: usize,
+) -> f32 {
+    let mut sum = 0.0f32.runtime();
+    #[unroll]
+    for warp in 0..warps {
+        sum += partial[first + comptime!(warp * stride)];
+    }
+    sum
 }
 
 #[cube]

@@ -74,6 +74,94 @@ pub fn early_quad(quads: &[Quad], index: usize, #[comptime] isa: Isa) -> Quad {
     }
 }
 
+/// Asks for `count` constant words, a multiple of 4 from a multiple of 4, to be brought into the second-level
+/// cache. One unit asks for all of them. It does nothing without dependent launch.
+#[cube]
+pub fn prefetch_words(words: &[u32], first: usize, count: usize, #[comptime] isa: Isa) {
+    if isa.overlap {
+        let bytes = 4 * count as u32;
+        gpu_asm!(
+            "cp.async.bulk.prefetch.L2.global [{at}], {bytes};",
+            at = in(_) &words[first], bytes = in(_) read::<u32>(bytes), options(nomem),
+        );
+    }
+}
+
+/// The shared-memory address of the first quad. PTX only.
+#[cube]
+pub fn address(quads: &Shared<[Quad]>) -> u32 {
+    let out: u32;
+    gpu_asm!(
+        "{{ .reg .u64 wide; cvta.to.shared.u64 wide, {start}; cvt.u32.u64 {out}, wide; }}",
+        start = in(_) &quads[0], out = out(_) out, options(nomem),
+    );
+    out
+}
+
+/// Starts copying a quad to a shared-memory address. PTX only.
+#[cube]
+pub fn copy(quads: &[Quad], index: usize, to: u32) {
+    gpu_asm!("cp.async.cg.shared.global [{to}], [{from}], 16;", to = in(_) read::<u32>(to), from = in(_) &quads[index]);
+}
+
+/// Where quad `run` of 8 lies in a row of shared memory, under the 128-byte swizzle.
+#[cube]
+pub fn swizzled(row: usize, run: usize) -> usize {
+    8 * row + (run ^ (row % 8))
+}
+
+/// The upper word of `wgmma`'s descriptor for such rows: 1,024 bytes between groups of 8, and that swizzle.
+pub const SWIZZLED_ROWS: u32 = (1024 / 16) | (1 << 30);
+
+/// A value that the assembler must have ready by this point, for a store that never happens. PTX only.
+#[cube]
+pub fn pinned(words: Quad) -> Quad {
+    gpu_asm!(
+        "{{ .reg .pred p; setp.eq.u32 p, {one}, 16; @p st.volatile.shared.v4.u32 [{one}], {words}; }}",
+        one = in(_) read::<u32>(CUBE_COUNT_Z), words = in(_) read::<Quad>(words),
+    );
+    words
+}
+
+/// Keeps the assembler from moving earlier arithmetic past this point, with a branch that is always taken.
+/// CUDA 13.0 would otherwise put unpacking in among `wgmma`'s products, and then wait for each. PTX only.
+#[cube]
+pub fn fence_registers() {
+    gpu_asm!(
+        "{{ .reg .pred p; setp.eq.u32 p, {one}, 1; @p bra.uni ready; nanosleep.u32 1; ready: }}",
+        one = in(_) read::<u32>(CUBE_COUNT_Z),
+    );
+}
+
+/// Keeps loads from a buffer ahead of the next barrier, through a write that never happens. NVIDIA's Vulkan
+/// compiler otherwise puts them off until their values are needed.
+#[cube]
+pub fn hurry<T: CubePrimitive>(buffer: &mut [T]) {
+    if CUBE_POS_Z == 1 {
+        buffer[0] = buffer[1];
+    }
+}
+
+/// Makes this unit's writes visible to a kernel that it then [`release`]s, which reads them with [`published`].
+#[cube]
+pub fn publish(#[comptime] isa: Isa) {
+    if isa.overlap {
+        gpu_asm!("fence.acq_rel.gpu;");
+    }
+}
+
+/// Loads a word that an earlier kernel wrote, past any cache that [`wait`] has not yet refreshed.
+#[cube]
+pub fn published(words: &[u32], index: usize, #[comptime] isa: Isa) -> u32 {
+    if isa.overlap {
+        let out: u32;
+        gpu_asm!("ld.relaxed.gpu.global.u32 {out}, [{at}];", out = out(_) out, at = in(_) &words[index]);
+        out
+    } else {
+        words[index]
+    }
+}
+
 /// Counts an arrival, and says whether it is the last of `all`, which also resets the counter. Between two
 /// barriers, it publishes the workgroup's writes and lets it see those of earlier arrivals. PTX only.
 #[cube]
@@ -263,13 +351,17 @@ pub fn mma_runs(upper: Quad, lower: Quad, other: Quad, sums: Float4) -> Float4 {
     let mut out = sums;
     #[unroll]
     for step in 0..2usize {
-        let first = comptime!(2 * step);
-        let second = comptime!(first + 1);
-        let a =
-            quad(upper.extract(first), lower.extract(first), upper.extract(second), lower.extract(second));
-        out = mma(a, other.extract(first), other.extract(second), out);
+        let (first, second) = comptime!((2 * step, 2 * step + 1));
+        out = mma(operand(upper, lower, step), other.extract(first), other.extract(second), out);
     }
     out
+}
+
+/// The first or second half of two runs, as [`mma`]'s first operand.
+#[cube]
+pub fn operand(upper: Quad, lower: Quad, #[comptime] step: usize) -> Quad {
+    let (first, second) = comptime!((2 * step, 2 * step + 1));
+    quad(upper.extract(first), lower.extract(first), upper.extract(second), lower.extract(second))
 }
 
 #[cube]
@@ -327,32 +419,60 @@ pub fn group_max(value: f32, #[comptime] lanes: usize) -> f32 {
     largest
 }
 
-/// The sum over a workgroup of [`UNITS`], the same in every unit. `exchange` has a word per 8 units.
+/// [`group_max`] for integers. In PTX the group is a warp.
+#[cube]
+pub fn group_top(value: u32, #[comptime] lanes: usize, #[comptime] isa: Isa) -> u32 {
+    if isa.ptx {
+        let out: u32;
+        gpu_asm!("redux.sync.max.u32 {out}, {value}, 0xffffffff;", out = out(_) out, value = in(_) read::<u32>(value), options(nomem));
+        out
+    } else {
+        let mut largest = value;
+        #[unroll]
+        for level in 0..comptime!(lanes.ilog2()) {
+            largest = max(largest, plane_shuffle_xor(largest, comptime!(1u32 << level)));
+        }
+        largest
+    }
+}
+
+/// The sum over a workgroup, the same in every unit. `exchange` has a word per 8 of its `units`, a multiple of 64.
+#[cube]
+pub fn sum_over(exchange: &mut Shared<[u32]>, value: f32, #[comptime] units: usize) -> f32 {
+    let parts = spread(exchange, group_sum(value, 8usize), units);
+    let mut sum = parts[0];
+    #[unroll]
+    for index in 1..comptime!(units / 64) {
+        sum += parts[index];
+    }
+    group_sum(sum, 8usize)
+}
+
+/// [`sum_over`] a workgroup of [`UNITS`].
 #[cube]
 pub fn block_sum(exchange: &mut Shared<[u32]>, value: f32) -> f32 {
-    let parts = spread(exchange, group_sum(value, 8usize));
-    group_sum((parts[0] + parts[1]) + (parts[2] + parts[3]), 8usize)
+    sum_over(exchange, value, UNITS)
 }
 
 /// [`block_sum`]'s twin for the maximum.
 #[cube]
 pub fn block_max(exchange: &mut Shared<[u32]>, value: f32) -> f32 {
-    let parts = spread(exchange, group_max(value, 8usize));
+    let parts = spread(exchange, group_max(value, 8usize), UNITS);
     group_max(max(max(parts[0], parts[1]), max(parts[2], parts[3])), 8usize)
 }
 
-/// Hands the values of the 32 groups of 8 units to every group, four to a unit.
+/// Hands the values of all groups of 8 units to every group, an eighth of them to a unit.
 #[cube]
-fn spread(exchange: &mut Shared<[u32]>, value: f32) -> Array<f32> {
+fn spread(exchange: &mut Shared<[u32]>, value: f32, #[comptime] units: usize) -> Array<f32> {
     let unit = UNIT_POS as usize;
     sync_cube();
     if unit % 8 == 0 {
         exchange[unit / 8] = u32::reinterpret(value);
     }
     sync_cube();
-    let mut parts = Array::<f32>::new(4usize);
+    let mut parts = Array::<f32>::new(comptime!(units / 64));
     #[unroll]
-    for step in 0..comptime!(UNITS / 64) {
+    for step in 0..comptime!(units / 64) {
         parts[step] = f32::reinterpret(exchange[8 * step + unit % 8]);
     }
     parts

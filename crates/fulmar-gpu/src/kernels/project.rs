@@ -4,11 +4,11 @@
 //! sums are added in order of warp, so a row's result does not depend on `rows`, `tiles` or `depth`.
 
 use super::{
-    CHUNK, Float4, Isa, Quad, Real, TILE, kernel,
-    multiply::{Term, add_term},
-    primitives::{filled, group_sum, pack, release, sigmoid, slot, unpack_run, wait},
-    stream::stage_pair,
-    weights::{code_tables, fetch, holds},
+    Float4, Isa, Kernel, Quad, Real, TILE, kernel,
+    multiply::{Term, add_term, land, lift, over_warps, pitch, share_sums},
+    primitives::{filled, pack, pinned, prefetch_words, release, sigmoid, slot, unpack_run, wait},
+    stream::{inverse_size, stage_pair},
+    weights::{code_tables, fetch, holds, packed, prefetch},
 };
 use crate::section::Sections;
 use cubecl::prelude::*;
@@ -28,6 +28,14 @@ pub struct Project {
     /// Rows per workgroup; a multiple of 8 with matrix units.
     pub rows: usize,
     pub tiling: Tiling,
+    /// There is one row, which is copied to shared memory.
+    pub lone: bool,
+    /// As in [`Kernel::resident`].
+    pub resident: Option<usize>,
+    /// Chunks that a warp unpacks while the previous kernel still runs, if it holds all of its chunks at once.
+    pub unpacked: usize,
+    /// Words of a later projection that each workgroup prefetches.
+    pub later: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,12 +70,37 @@ impl Project {
         Self::sets_for(self.output)
     }
 
-    /// Residual projections have few workgroups, so each unit may as well have 64 registers. The assembler
-    /// then issues a chunk's loads together, where it would otherwise wait for each.
-    fn spacious(&self) -> Option<usize> {
-        let Tiling { warps, tiles, depth } = self.tiling;
-        let small = self.rows <= 16 && tiles * depth * self.sections.held() <= 20;
-        (self.output == Output::Residual && small && warps >= 8).then_some(32 / warps)
+    /// Chunks of a section that each warp keeps in flight: fewer if its records are unusually large.
+    fn depth(&self, section: usize) -> usize {
+        let depth = self.tiling.depth;
+        (depth * self.sections.usual_held() / self.sections.get(section).held()).clamp(1, depth)
+    }
+
+    fn rounds(&self, section: usize) -> usize {
+        self.sections.chunks().div_ceil(self.tiling.warps * self.depth(section))
+    }
+
+    /// Where a warp's record starts among the words that it holds.
+    fn record(&self, section: usize, stage: usize, tile: usize) -> usize {
+        (stage * self.tiling.tiles + tile) * self.sections.get(section).held()
+    }
+
+    fn held(&self) -> usize {
+        (0..self.sections.len()).map(|index| self.record(index, self.depth(index), 0)).max().unwrap_or(0)
+    }
+
+    fn unpacked(&self, section: usize) -> usize {
+        let worthwhile = self.rounds(section) == 1 && self.sections.get(section).quant().is_some();
+        if worthwhile { self.unpacked } else { 0 }
+    }
+
+    fn most_rows(&self) -> usize {
+        if self.lone { 1 } else { self.rows }
+    }
+
+    /// Rows of input that a lane reads.
+    fn inputs(&self) -> usize {
+        if self.isa.ptx { self.rows / 8 } else { self.rows }
     }
 
     /// Workgroups for each `rows` rows.
@@ -76,14 +109,15 @@ impl Project {
     }
 }
 
-kernel!(Project => project_kernel::ProjectKernel(meta, quads, words, vectors, input, squares, out, stream, sums),
-    |this| 32 * this.sets() * this.tiling.warps, this.spacious());
+kernel!(Project => project_kernel::ProjectKernel(meta, quads, words, later, vectors, input, squares, out, stream, sums),
+    |this| 32 * this.sets() * this.tiling.warps, this.resident);
 
 #[cube(launch_unchecked)]
 fn project_kernel(
     meta: &[u32],
     quads: &[Quad],
     words: &[u32],
+    later: &[u32],
     vectors: &[f32],
     input: &[Quad],
     squares: &[Float4],
@@ -100,37 +134,86 @@ fn project_kernel(
     let (lane, warp) = (unit % 32, unit / 32 % warps);
     let group_tile = CUBE_POS_Y as usize * tiles;
     let tile = group_tile + unit / comptime!(32 * warps) * set_tiles;
-    let first_row = CUBE_POS_X as usize * config.rows;
+    let first_row = if config.lone { 0usize.runtime() } else { CUBE_POS_X as usize * config.rows };
 
     release(isa);
-    let size = comptime!(sections.held());
-    let mut held = Array::<u32>::new(comptime!(depth * tiles * size));
+    let mut held = Array::<u32>::new(comptime!(config.held()));
     #[unroll]
     for index in 0..comptime!(sections.len()) {
         if holds(tile, sections, index) {
             #[unroll]
-            for stage in 0..depth {
+            for stage in 0..comptime!(config.depth(index)) {
                 fetch_stage(quads, words, tile, warp + stage * warps, lane, &mut held, stage, index, config);
+            }
+            if comptime!(config.depth(index) < depth) {
+                if lane == 0 && warp == 0 {
+                    prefetch(
+                        words,
+                        tile,
+                        0usize,
+                        comptime!(tiles * sections.chunks()),
+                        comptime!(sections.get(index)),
+                        isa,
+                    );
+                }
             }
         }
     }
     let tables = code_tables(sections);
-    let live = meta[config.count] as usize - first_row;
+    let mut ready = Array::<u32>::new(comptime!((config.unpacked * tiles * 32).max(1)));
+    #[unroll]
+    for index in 0..comptime!(sections.len()) {
+        if holds(tile, sections, index) {
+            #[unroll]
+            for item in 0..comptime!(config.unpacked(index) * tiles * 8) {
+                let (record, side, run) =
+                    comptime!((config.record(index, 0, item / 8), item / 4 % 2, item % 4));
+                let weights = pinned(packed(&held, &tables, record, side, run, sections, index, isa));
+                #[unroll]
+                for word in 0..4usize {
+                    ready[4 * item + word] = weights.extract(word);
+                }
+            }
+        }
+    }
+    let live = if config.lone { 1usize.runtime() } else { meta[config.count] as usize - first_row };
     wait(isa);
     let present = min(live, config.rows);
+    let (units, lifted) = comptime!((config.units(), if config.lone { 16 * sections.chunks() } else { 0 }));
+    let row = lift(input, 0usize, lifted, units);
+    // Loaded ahead of a barrier, to overlap with other work.
+    let mut own = filled::<f32>(0.0f32, 4usize);
+    if config.lone {
+        addends(
+            vectors,
+            &*stream,
+            0usize,
+            group_tile * TILE + unit % comptime!(tiles * 8) * 2,
+            &mut own,
+            config,
+        );
+    }
     let mut factors = Shared::<[f32]>::new_slice(config.rows);
     if comptime!(config.norm.is_some()) {
-        let lanes = comptime!(if isa.ptx { 32usize } else { 8 });
+        let lanes = comptime!(isa.lanes());
         let groups = comptime!(32 * config.sets() * warps / lanes);
         #[unroll]
-        for pass in 0..comptime!(config.rows.div_ceil(groups)) {
+        for pass in 0..comptime!(config.most_rows().div_ceil(groups)) {
             let row = pass * groups + unit / lanes;
             if pass * groups + unit / 32 * comptime!(32 / lanes) < present {
-                let factor = inverse_size(squares, first_row + min(row, present - 1), lanes, config);
+                let norm = comptime!(config.norm.unwrap());
+                let factor = inverse_size(squares, first_row + min(row, present - 1), norm, isa);
                 if unit % lanes == 0 && row < present {
                     factors[row] = factor;
                 }
             }
+        }
+    }
+
+    let near = land(&row, lifted, units);
+    if comptime!(config.later > 0) {
+        if unit == comptime!(units - 1) {
+            prefetch_words(later, CUBE_POS_Y as usize * config.later, config.later.runtime(), isa);
         }
     }
 
@@ -139,15 +222,24 @@ fn project_kernel(
     #[unroll]
     for index in 0..comptime!(sections.len()) {
         if holds(tile, sections, index) {
-            let rounds = comptime!(sections.chunks().div_ceil(warps * depth));
+            let (depth, rounds) = comptime!((config.depth(index), config.rounds(index)));
             #[unroll(rounds == 1)]
             for round in 0..rounds {
                 #[unroll]
                 for stage in 0..depth {
                     let chunk = warp + (round * depth + stage) * warps;
-                    if in_range(chunk, config) {
-                        let at = (first_row * comptime!(sections.chunks()) + chunk) * 16 + lane % 4;
-                        multiply(&held, &tables, input, at, live, lane, &mut sums, stage, index, config);
+                    if in_range(chunk, index, config) {
+                        let rows = if config.lone { near.as_slice() } else { input };
+                        if comptime!(stage < config.unpacked(index)) {
+                            let plain = comptime!(Project { sections: sections.as_bf16(), ..config });
+                            multiply(
+                                &ready, &tables, rows, first_row, live, chunk, &mut sums, stage, index, plain,
+                            );
+                        } else {
+                            multiply(
+                                &held, &tables, rows, first_row, live, chunk, &mut sums, stage, index, config,
+                            );
+                        }
                     }
                     if comptime!(rounds > 1) {
                         if round + 1 < rounds {
@@ -169,27 +261,12 @@ fn project_kernel(
         }
     }
 
-    // Indexed by warp, tile, row and feature.
-    let per_warp = comptime!(tiles * config.rows * TILE);
+    let per_warp = comptime!(tiles * config.rows * pitch(isa));
     let mut partial = Shared::<[f32]>::new_slice(comptime!(config.sets() * warps * per_warp));
-    #[unroll]
-    for index in 0..comptime!(tiles * per_tile) {
-        let base = unit / 32 * per_warp + comptime!(index / per_tile * config.rows * TILE) + lane / 4;
-        let within = comptime!(index % per_tile);
-        if isa.ptx {
-            let row = comptime!(within / 4 * 8 + within % 2) + lane % 4 * 2;
-            partial[base + row * TILE + comptime!(within / 2 % 2 * 8)] = sums[index];
-        } else {
-            let sum = group_sum(sums[index], 4usize);
-            if lane % 4 == 0 {
-                partial[base + comptime!(within / 2 * TILE + within % 2 * 8)] = sum;
-            }
-        }
-    }
+    share_sums(&sums, &mut partial, tiles, config.rows, isa);
 
     // Each unit finishes a pair of features, so 8 units cover one row of a tile.
-    let units = comptime!(32 * config.sets() * warps);
-    let items = comptime!(config.rows * tiles * 8);
+    let items = comptime!(config.most_rows() * tiles * 8);
     let features = comptime!(set_tiles * TILE);
     #[unroll]
     for pass in 0..comptime!(items.div_ceil(units)) {
@@ -200,19 +277,9 @@ fn project_kernel(
         let at = (first_row + row) * features + feature;
         let busy = item / 32 * 32 < limit;
 
-        // Loaded ahead of the barrier, to overlap with the slowest warp.
-        let mut addends = filled::<f32>(0.0f32, comptime!(2 * config.sets()));
-        let mut gains = filled::<f32>(0.0f32, 2usize);
-        if busy {
-            #[unroll]
-            for index in 0..comptime!(2 * config.sets()) {
-                if config.bias {
-                    addends[index] = vectors[feature + comptime!(index / 2 * features + index % 2)];
-                }
-                if comptime!(config.output == Output::Residual) {
-                    addends[index] += stream[at + index];
-                    gains[index] = vectors[feature + comptime!(usize::from(config.bias) * features + index)];
-                }
+        if comptime!(!config.lone) {
+            if busy {
+                addends(vectors, &*stream, first_row + row, feature, &mut own, config);
             }
         }
         if comptime!(pass == 0) {
@@ -223,18 +290,16 @@ fn project_kernel(
             let mut totals = Array::<f32>::new(comptime!(2 * config.sets()));
             #[unroll]
             for index in 0..comptime!(2 * config.sets()) {
-                let first = (item / 8 % tiles * config.rows + row) * TILE + item % 8 * 2;
-                let mut sum = 0.0f32.runtime();
-                #[unroll]
-                for from in 0..warps {
-                    sum += partial[first + comptime!((index / 2 * warps + from) * per_warp + index % 2)];
-                }
-                totals[index] = fma(sum, factor, addends[index]);
+                let first = (item / 8 % tiles * config.rows + row) * comptime!(pitch(isa))
+                    + item % 8 * 2
+                    + comptime!(index / 2 * warps * per_warp + index % 2);
+                let sum = over_warps(&partial, first, warps, per_warp);
+                totals[index] = fma(sum, factor, own[index]);
             }
             let wanted = item < limit;
             if comptime!(config.output == Output::Residual) {
                 let pair = (totals[0], totals[1]);
-                stage_pair(out, next_squares, pair, (gains[0], gains[1]), at, wanted, isa);
+                stage_pair(out, next_squares, pair, (own[2], own[3]), at, wanted, isa);
                 if wanted {
                     stream[at] = totals[0];
                     stream[at + 1] = totals[1];
@@ -247,9 +312,9 @@ fn project_kernel(
 }
 
 #[cube]
-fn in_range(chunk: usize, #[comptime] config: Project) -> bool {
+fn in_range(chunk: usize, #[comptime] index: usize, #[comptime] config: Project) -> bool {
     let chunks = comptime!(config.sections.chunks());
-    if comptime!(chunks % (config.tiling.warps * config.tiling.depth) == 0) {
+    if comptime!(chunks % (config.tiling.warps * config.depth(index)) == 0) {
         true.runtime()
     } else {
         chunk < chunks
@@ -268,10 +333,10 @@ fn fetch_stage(
     #[comptime] index: usize,
     #[comptime] config: Project,
 ) {
-    if in_range(chunk, config) {
+    if in_range(chunk, index, config) {
         #[unroll]
         for next in 0..config.tiling.tiles {
-            let at = comptime!((stage * config.tiling.tiles + next) * config.sections.held());
+            let at = comptime!(config.record(index, stage, next));
             fetch(
                 quads,
                 words,
@@ -287,7 +352,32 @@ fn fetch_stage(
     }
 }
 
-/// Adds one chunk's products to `sums`. `at` is this lane's first quad of input in the first row.
+/// What a pair of features needs besides its sums: two addends for each set, and after those of a residual
+/// projection the next norm's weights.
+#[cube]
+fn addends(
+    vectors: &[f32],
+    stream: &[f32],
+    row: usize,
+    feature: usize,
+    out: &mut Array<f32>,
+    #[comptime] config: Project,
+) {
+    let features = comptime!(config.sections.tiles() / config.sets() * TILE);
+    #[unroll]
+    for index in 0..comptime!(2 * config.sets()) {
+        out[index] = 0.0f32;
+        if config.bias {
+            out[index] = vectors[feature + comptime!(index / 2 * features + index % 2)];
+        }
+        if comptime!(config.output == Output::Residual) {
+            out[index] += stream[row * features + feature + index];
+            out[2 + index] = vectors[feature + comptime!(usize::from(config.bias) * features + index)];
+        }
+    }
+}
+
+/// Adds one chunk's products to `sums`.
 ///
 /// With matrix units, each tile has four sums per 8 rows, in `mma`'s layout. Otherwise it has two per
 /// row, one for each side, which cover only this lane's columns.
@@ -296,18 +386,16 @@ fn multiply(
     held: &Array<u32>,
     tables: &Shared<[f32]>,
     input: &[Quad],
-    at: usize,
+    first_row: usize,
     live: usize,
-    lane: usize,
+    chunk: usize,
     sums: &mut Array<f32>,
     #[comptime] stage: usize,
     #[comptime] index: usize,
     #[comptime] config: Project,
 ) {
-    let (isa, sections) = comptime!((config.isa, config.sections));
-    let tiles = config.tiling.tiles;
-    let stride = comptime!(sections.chunks() * CHUNK / 8);
-    let inputs = comptime!(if isa.ptx { config.rows / 8 } else { config.rows });
+    let (isa, sections, inputs) = comptime!((config.isa, config.sections, config.inputs()));
+    let (tiles, lane) = (config.tiling.tiles, UNIT_POS as usize % 32);
     #[unroll]
     for run in 0..4usize {
         let mut xs = Array::<Quad>::new(inputs);
@@ -315,42 +403,19 @@ fn multiply(
         #[unroll]
         for x in 0..inputs {
             // Rows past the last repeat it, which costs no extra memory traffic.
-            let row = if isa.ptx { min(8 * x + lane / 4, live - 1) } else { min(x.runtime(), live - 1) };
-            xs[x] = input[at + row * stride + 4 * run];
+            let row = first_row + min(if isa.ptx { 8 * x + lane / 4 } else { x.runtime() }, live - 1);
+            xs[x] = input[(row * comptime!(sections.chunks()) + chunk) * 16 + 4 * run + lane % 4];
             if !isa.ptx {
                 widened.push(unpack_run(xs[x]));
             }
         }
         #[unroll]
         for tile in 0..tiles {
-            let record = comptime!((stage * tiles + tile) * sections.held());
+            let record = comptime!(config.record(index, stage, tile));
             let term = comptime!(Term { isa, sections, section: index, record, run, tile, inputs });
             add_term(held, tables, &xs, &widened, sums, term);
         }
     }
-}
-
-/// One over a row's root mean square, from its tiles' sums of squares. Groups of `lanes` units cooperate.
-#[cube]
-fn inverse_size(
-    squares: &[Float4],
-    row: usize,
-    #[comptime] lanes: usize,
-    #[comptime] config: Project,
-) -> f32 {
-    let (width, epsilon) = comptime!(config.norm.unwrap());
-    let count = comptime!(config.sections.chunks() * CHUNK / TILE / 4);
-    let mut sum = 0.0f32.runtime();
-    #[unroll]
-    for step in 0..comptime!(count.div_ceil(lanes)) {
-        let index = lanes * step + UNIT_POS as usize % lanes;
-        let four = squares[row * count + min(index, comptime!(count - 1))];
-        let part =
-            (four.extract(0usize) + four.extract(1usize)) + (four.extract(2usize) + four.extract(3usize));
-        sum += select(index < count, part, 0.0f32);
-    }
-    fma(group_sum(sum, lanes), comptime!(1.0 / width as f32).runtime(), comptime!(epsilon.get()).runtime())
-        .inverse_sqrt()
 }
 
 #[cube]

@@ -1,7 +1,7 @@
 //! Kernels that start the residual stream and stage it for a projection.
 
 use super::{
-    CHUNK, Float4, Isa, Quad, TILE, UNITS, kernel, meta,
+    CHUNK, Float4, Isa, Quad, Real, TILE, UNITS, kernel, meta,
     primitives::{early_quad, group_sum, pack, release, slot, wait},
     sample::FAILED,
     weights::{code_tables, fetch, values},
@@ -150,6 +150,30 @@ pub fn stage_pair(
     }
 }
 
+/// One over a row's root mean square, from what [`stage_pair`] recorded. `norm` is the width and epsilon. Groups
+/// of [`Isa::lanes`] units cooperate.
+#[cube]
+pub fn inverse_size(
+    squares: &[Float4],
+    row: usize,
+    #[comptime] norm: (usize, Real),
+    #[comptime] isa: Isa,
+) -> f32 {
+    let ((width, epsilon), lanes) = comptime!((norm, isa.lanes()));
+    let count = comptime!(width.next_multiple_of(CHUNK) / TILE / 4);
+    let mut sum = 0.0f32.runtime();
+    #[unroll]
+    for step in 0..comptime!(count.div_ceil(lanes)) {
+        let index = lanes * step + UNIT_POS as usize % lanes;
+        let four = squares[row * count + min(index, comptime!(count - 1))];
+        let part =
+            (four.extract(0usize) + four.extract(1usize)) + (four.extract(2usize) + four.extract(3usize));
+        sum += select(index < count, part, 0.0f32);
+    }
+    fma(group_sum(sum, lanes), comptime!(1.0 / width as f32).runtime(), comptime!(epsilon.get()).runtime())
+        .inverse_sqrt()
+}
+
 /// Reads a buffer once, to measure bandwidth. A workgroup reads [`Sweep::BYTES`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sweep {
@@ -172,7 +196,7 @@ fn sweep_kernel(data: &[Quad], out: &mut [Quad], #[comptime] config: Sweep) {
     }
     wait(config.isa);
     // The compiler cannot know that this never holds, so it keeps the loads.
-    if all.extract(0usize) == 1 {
+    if all.extract(0usize) + all.extract(1usize) + all.extract(2usize) + all.extract(3usize) == 1 {
         out[0] = all;
     }
 }

@@ -3,7 +3,8 @@
 use super::{
     Isa, Quad, TILE,
     primitives::{
-        fma_pairs, high, low, mask_or, pack, pack_run, quad, stream_quad, stream_word, unpack_run, widen_half,
+        fma_pairs, high, low, mask_or, pack, pack_run, prefetch_words, quad, stream_quad, stream_word,
+        unpack_run, widen_half,
     },
 };
 use crate::section::{Section, Sections, place, planes, step_field};
@@ -62,6 +63,58 @@ pub fn fetch(
         let span = tile * comptime!(section.spans()) + (chunk * 4 + lane % 4) / comptime!(section.span());
         let index = comptime!(section.outer_start()) + (span * 8 + lane / 4) * outer + word;
         held[at + record + word] = stream_word(words, index, isa);
+    }
+}
+
+/// [`fetch`] for this unit's lane, from whichever section holds the tile.
+#[cube]
+pub fn fetch_any(
+    quads: &[Quad],
+    words: &[u32],
+    tile: usize,
+    chunk: usize,
+    held: &mut Array<u32>,
+    #[comptime] at: usize,
+    #[comptime] sections: Sections,
+    #[comptime] isa: Isa,
+) {
+    #[unroll]
+    for index in 0..comptime!(sections.len()) {
+        if holds(tile, sections, index) {
+            fetch(
+                quads,
+                words,
+                tile,
+                chunk,
+                UNIT_POS as usize % 32,
+                held,
+                at,
+                comptime!(sections.get(index)),
+                isa,
+            );
+        }
+    }
+}
+
+/// [Prefetches](prefetch_words) `count` chunks from chunk `chunk` of a tile on, which may run into later tiles.
+/// Outer factors come with a tile's first chunk.
+#[cube]
+pub fn prefetch(
+    words: &[u32],
+    tile: usize,
+    chunk: usize,
+    count: usize,
+    #[comptime] section: Section,
+    #[comptime] isa: Isa,
+) {
+    let (tile, each, outer) =
+        (tile - section.first_tile, comptime!(32 * section.record_words()), comptime!(section.tile_outer()));
+    prefetch_words(words, section.start + (tile * section.chunks + chunk) * each, count * each, isa);
+    if comptime!(outer > 0) {
+        if chunk == 0 {
+            let tiles = (count + comptime!(section.chunks - 1)) / section.chunks;
+            prefetch_words(words, comptime!(section.outer_start()) + tile * outer, tiles * outer, isa);
+        }
     }
 }
 

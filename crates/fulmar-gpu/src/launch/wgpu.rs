@@ -129,11 +129,13 @@ impl Wgpu {
         };
         // Software drivers only imitate matrix units, and take minutes to compile a kernel that uses them.
         let software = info.device_type == wgpu::DeviceType::Cpu;
+        let shared_bytes = limits.max_compute_workgroup_storage_size as usize;
         let matrix = [16, 8]
             .into_iter()
             .find(square)
             .filter(|_| !software)
-            .map(|size| Cooperative { size: size as usize, plane: widest as usize });
+            .map(|size| Cooperative { size: size as usize, plane: widest as usize })
+            .filter(|matrix| matrix.shared_bytes(128) <= shared_bytes);
         let kernels = match (language, matrix) {
             (Language::Wgsl, _) => "WGSL",
             (Language::Spirv, None) => "SPIR-V",
@@ -150,7 +152,7 @@ impl Wgpu {
             plane: narrowest.max(8) as usize,
             processors: if info.device_type == wgpu::DeviceType::DiscreteGpu { 128 } else { 32 },
             units: limits.max_compute_invocations_per_workgroup as usize,
-            shared_bytes: limits.max_compute_workgroup_storage_size as usize,
+            shared_bytes,
             // Some drivers compute byte offsets with 32 signed bits.
             buffer_bytes: limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(1 << 31),
             choices: Default::default(),

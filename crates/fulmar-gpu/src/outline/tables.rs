@@ -4,7 +4,7 @@ use crate::{
     kernels::{Real, attention::Shape},
     launch::{Result, Target},
 };
-use fulmar_core::{Attend, CacheFormat, Heads, Linear, Norm};
+use fulmar_core::{Attend, CacheFormat, GroupNorm, Heads, Linear, Norm};
 use std::f64::consts::{LOG2_E, TAU};
 
 /// The element of a head that lies at `place` once rotated pairs are adjacent.
@@ -61,18 +61,24 @@ pub fn attention_table(heads: &Heads) -> Vec<u32> {
     table
 }
 
-pub fn attention_shape(
-    Attend { heads, pool, gated, source, sight, .. }: &Attend,
-    pools: usize,
-    cache: CacheFormat,
-    target: &Target,
-) -> Shape {
+/// The epsilon of a norm on the values that attention's kernels can apply along with those on queries and keys.
+pub fn value_epsilon(Attend { heads, adjust, .. }: &Attend) -> Option<Real> {
+    let GroupNorm { group, norm } = adjust.norms[2].as_ref()?;
+    let bare = *group == heads.size && !norm.centred && norm.weight.iter().all(|&weight| weight == 1.0);
+    (bare && heads.norms.is_some() && adjust.clip.is_none()).then(|| Real::new(norm.epsilon))
+}
+
+pub fn attention_shape(attend: &Attend, pools: usize, cache: CacheFormat, target: &Target) -> Shape {
+    let Attend { heads, pool, gated, source, sight, .. } = attend;
     Shape {
         isa: target.isa,
         query: heads.query,
         key_value: heads.key_value,
         size: heads.size,
-        epsilons: heads.norms.as_ref().map(|(query, key)| (Real::new(query.epsilon), Real::new(key.epsilon))),
+        epsilons: heads
+            .norms
+            .as_ref()
+            .map(|(query, key)| (Real::new(query.epsilon), Real::new(key.epsilon), value_epsilon(attend))),
         window: heads.window.map(|window| window.min(1 << 30)),
         sight: *sight,
         cap: heads.cap.map(Real::new),

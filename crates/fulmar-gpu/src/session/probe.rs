@@ -69,13 +69,14 @@ impl Session {
 fn operations(layers: &[Layer]) -> Vec<Operation> {
     let mut last = Operation::Embedding;
     let purpose = |(index, layer): (usize, &Layer)| {
+        let ended = index.checked_sub(1).is_some_and(|before| layers[before].is_residual());
         last = match layer {
             Layer::Project(Projection { input: Input::Branch, .. }) => last.output(),
             Layer::Project(Projection { output: Output::Logits { .. }, .. }) | Layer::Experts(_) => {
                 Operation::Experts
             }
             // A shared expert.
-            Layer::Project(_) if last == Operation::Experts => last,
+            Layer::Project(_) if last == Operation::Experts && !ended => last,
             Layer::Project(Projection { output: Output::Gated(_), .. }) => Operation::GateUp,
             Layer::Project(_) | Layer::Groups { .. } => {
                 match layers[index + 1..].iter().find(|next| !matches!(next, Layer::Groups { .. })) {
@@ -125,7 +126,7 @@ impl Probe for Session {
         let context = self.arena.context.clone();
         let build = |(Part { kernel: name, site, .. }, work): (Part, Vec<Work>)| {
             let Some(Command::Launch { kernel, .. }) = work.into_iter().next() else { return None };
-            let (context, known) = (context.clone(), context.knows(&name));
+            let (context, known) = (context.clone(), context.knows(&*kernel));
             (!known).then(|| Build { name, site, run: Box::new(move || context.try_out(&*kernel)) })
         };
         Ok(self.groups(step)?.into_iter().filter_map(build).collect())

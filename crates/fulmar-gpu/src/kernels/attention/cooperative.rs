@@ -14,9 +14,9 @@ use super::{
 };
 use crate::kernels::{
     Quad, UNITS,
-    gemm::{Cooperative, Half4, magnitude, operand, scale_for, store_halves},
+    gemm::{Cooperative, Half4, halves, load, magnitude, operand, scale_for, zero},
     kernel,
-    primitives::{exp2, group_max, group_sum, unpack_run},
+    primitives::{exp2, group_max, group_sum, hurry, unpack_run},
 };
 use cubecl::{
     cmma::{self, Matrix, MatrixIdent, MatrixLayout},
@@ -59,7 +59,7 @@ fn tiled_kernel(
     meta: &[u32],
     table: &[Quad],
     heads: &[Quad],
-    quads: &[Quad],
+    quads: &mut [Quad],
     words: &[u32],
     out: &mut [u32],
     #[comptime] config: Tiled,
@@ -68,6 +68,7 @@ fn tiled_kernel(
     let (depth, own) = comptime!((shape.size / size, shape.lane_runs()));
     // Units per row, and so the keys or columns of each 32 that one takes.
     let (sharers, each) = comptime!((UNITS / config.rows, KEYS * config.rows / UNITS));
+    hurry(quads);
     let band = Band::read(meta, CUBE_POS_Y as usize, shape);
     let (head, unit, plane) = (CUBE_POS_X as usize, UNIT_POS as usize, PLANE_POS as usize);
     let (row, column) = (unit / sharers, unit % sharers * each);
@@ -110,11 +111,7 @@ fn tiled_kernel(
             #[unroll]
             for step in 0..depth {
                 let at = (plane * size - first) * pitch + comptime!(step * size / 4);
-                cmma::load(
-                    queries.index_mut(step),
-                    &tiles[at..at + comptime!((size - 1) * pitch + size / 4)],
-                    comptime!(4 * pitch as u32),
-                );
+                load(queries.index_mut(step), &tiles, at, pitch, size);
             }
         }
     }
@@ -124,7 +121,8 @@ fn tiled_kernel(
     let mut total = 0.0f32.runtime();
     let mut first = band.first / KEYS * KEYS;
     let mut held = Array::<Quad>::new(comptime!(2 * own));
-    fetch(meta, quads, words, &band, first, &mut held, shape);
+    fetch(&*quads, words, &band, block_at(meta, &band, first, shape), first, &mut held, shape);
+    let mut block = block_at(meta, &band, first + KEYS, shape);
     while first <= band.last {
         sync_cube();
         #[unroll]
@@ -139,7 +137,8 @@ fn tiled_kernel(
         if unit == 0 {
             scales[comptime!(2 * KEYS)] = 0.0f32;
         }
-        fetch(meta, quads, words, &band, first + KEYS, &mut held, shape);
+        fetch(&*quads, words, &band, block, first + KEYS, &mut held, shape);
+        block = block_at(meta, &band, first + 2 * KEYS, shape);
         sync_cube();
         if working {
             #[unroll]
@@ -267,11 +266,6 @@ fn tiled_kernel(
     }
 }
 
-#[cube]
-fn zero(#[comptime] size: usize) -> Matrix<f32> {
-    Matrix::<f32>::from_value(MatrixIdent::Accumulator, size, size, size, MatrixLayout::Undefined, 0.0f32)
-}
-
 /// Stores a matrix as part `part` of this plane's rows of `scores`.
 #[cube]
 fn spill(matrix: &Matrix<f32>, scores: &mut Shared<[f32]>, #[comptime] part: usize, #[comptime] size: usize) {
@@ -300,19 +294,25 @@ fn spill_sums(
     sync_cube();
 }
 
+/// The block of the cache that holds this unit's key, of the 32 from `first`.
+#[cube]
+fn block_at(meta: &[u32], band: &Band, first: usize, #[comptime] shape: Shape) -> usize {
+    let key = band.nearest(first + UNIT_POS as usize / 8);
+    cache::block_of(meta, band.table, key, CUBE_POS_X as usize / comptime!(shape.group()), shape)
+}
+
 /// Loads this unit's runs of its key, of the 32 from `first`, and then of that key's value.
 #[cube]
 fn fetch(
-    meta: &[u32],
     quads: &[Quad],
     words: &[u32],
     band: &Band,
+    block: usize,
     first: usize,
     held: &mut Array<Quad>,
     #[comptime] shape: Shape,
 ) {
     let key = band.nearest(first + UNIT_POS as usize / 8);
-    let block = cache::block_of(meta, band.table, key, CUBE_POS_X as usize / comptime!(shape.group()), shape);
     let own = comptime!(shape.lane_runs());
     #[unroll]
     for index in 0..comptime!(2 * own) {
@@ -341,12 +341,9 @@ fn stage(
     #[unroll]
     for index in 0..own {
         if has_run(index, shape) {
-            store_halves(
-                tiles,
-                row * comptime!(config.pitch()) + 2 * own_run(index, shape),
-                runs.index(index),
-                1.0f32 / scale,
-            );
+            let at = row * comptime!(config.pitch()) + 2 * own_run(index, shape);
+            tiles[at] = halves(runs.index(index), 1.0f32 / scale, 0usize);
+            tiles[at + 1] = halves(runs.index(index), 1.0f32 / scale, 1usize);
         }
     }
     if UNIT_POS % 8 == 0 {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::kernels::{
     Quad, UNITS, kernel,
-    primitives::{filled, release, wait},
+    primitives::{address, copy, filled, release, swizzled, wait},
 };
 use cubecl::prelude::*;
 use fulmar_core::{CacheFormat, PAGE};
@@ -85,7 +85,7 @@ fn flash_kernel(
     let (row, t) = (lead + unit % 128 / 32 * 16 + unit % 32 / 4, unit % 4);
     let (steps, pieces) = comptime!((shape.size / 16, config.pieces()));
     let mut tiles = Shared::<[Quad]>::new_aligned_slice(comptime!(config.shared_bytes() / 16), 1024usize);
-    let base = tile::address(&tiles);
+    let base = address(&tiles);
     let shared = head / comptime!(shape.group());
     let (lowest, highest) = (band.position_of(lead), band.position_of(lead + 63));
     let mut first = band.first / PAGE * PAGE;
@@ -109,8 +109,8 @@ fn flash_kernel(
         if run < comptime!(shape.runs()) {
             let own = min(64 * CUBE_POS_Z as usize + query, band.rows - 1);
             let to = comptime!(((2 * stages + quarter / 2) * pieces + piece) * PIECE)
-                + tile::place(query % 64, unit % 8);
-            tile::copy(heads, head_start(band.first_row + own, head, shape) + run, base + (16 * to) as u32);
+                + swizzled(query % 64, unit % 8);
+            copy(heads, head_start(band.first_row + own, head, shape) + run, base + (16 * to) as u32);
         }
     }
     let queries =
@@ -202,9 +202,9 @@ fn stage(
         let (key, run) = (comptime!(index % 2 * 32) + unit / 8, 8 * piece + unit % 8);
         if comptime!(shape.runs() % 8 == 0) || run < comptime!(shape.runs()) {
             let entry = cache::entry(kind, band.nearest(first + key));
-            let to = tile_start(first, kind, config) + piece * PIECE + tile::place(key, unit % 8);
+            let to = tile_start(first, kind, config) + piece * PIECE + swizzled(key, unit % 8);
             if comptime!(shape.cache == CacheFormat::Bf16) {
-                tile::copy(quads, cache::quad_index(block, entry, run, shape), base + (16 * to) as u32);
+                copy(quads, cache::quad_index(block, entry, run, shape), base + (16 * to) as u32);
             } else {
                 tiles[to] = cache::as_bf16(cache::load(quads, words, block, entry, run, shape), shape);
             }

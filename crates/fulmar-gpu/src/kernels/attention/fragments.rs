@@ -135,7 +135,7 @@ pub fn attend(
     for half in 0..halves {
         let total = softmax.total(half);
         if 8 * half + g < queries {
-            let at = ((8 * half + g) * 8 + warp) * comptime!(config.partial());
+            let at = (8 * half + g) * comptime!(config.pitch()) + warp * comptime!(config.partial());
             #[unroll]
             for index in 0..comptime!(16 * value_steps) {
                 let (tile, column) = comptime!((index / 2, index % 2));

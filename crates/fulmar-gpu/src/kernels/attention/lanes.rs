@@ -182,7 +182,7 @@ pub fn share(state: &Array<f32>, parts: &mut Shared<[f32]>, first: usize, #[comp
     #[unroll]
     for query in 0..comptime!(config.queries()) {
         let (from, batch) = comptime!((query * config.unit_state(), config.batch()));
-        let to = (comptime!(query % batch * config.slots()) + slot) * comptime!(config.partial());
+        let to = comptime!(query % batch * config.pitch()) + slot * comptime!(config.partial());
         if first == comptime!(query / batch * batch) {
             #[unroll]
             for index in 0..own {

@@ -31,8 +31,8 @@ pub struct Shape {
     pub query: usize,
     pub key_value: usize,
     pub size: usize,
-    /// Of the query and key norms.
-    pub epsilons: Option<(Real, Real)>,
+    /// Of the query and key norms, and of any norm on the values, which has no weights.
+    pub epsilons: Option<(Real, Real, Option<Real>)>,
     pub window: Option<usize>,
     pub sight: Sight,
     pub cap: Option<Real>,

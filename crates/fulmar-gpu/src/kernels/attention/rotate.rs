@@ -92,10 +92,15 @@ pub fn prepare(
     }
     let mut factor = 1.0f32.runtime();
     if comptime!(shape.epsilons.is_some()) {
-        let (query, key) = comptime!(shape.epsilons.map(|(query, key)| (query.get(), key.get())).unwrap());
-        let epsilon = select(role == QUERY_HEAD, query.runtime(), key.runtime());
+        let (query, key, value) = comptime!(shape.epsilons.unwrap());
+        let (query, key, other) = comptime!((query.get(), key.get(), value.unwrap_or(key).get()));
+        let epsilon = select(
+            role == QUERY_HEAD,
+            query.runtime(),
+            select(role == KEY_HEAD, key.runtime(), other.runtime()),
+        );
         let mean = fma(group_sum(squares, 8usize), comptime!(1.0 / shape.size as f32).runtime(), epsilon);
-        factor = select(role == VALUE_HEAD, 1.0f32, mean.inverse_sqrt());
+        factor = select(role == VALUE_HEAD && comptime!(value.is_none()), 1.0f32, mean.inverse_sqrt());
     }
     turn(&mut values, rotation, factor, shape);
     let mut out = cache::narrow(&values, shape);

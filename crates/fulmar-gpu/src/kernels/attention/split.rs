@@ -71,6 +71,11 @@ impl Split {
         self.shape.size + 2
     }
 
+    /// Floats between the slots of one query and the next's in shared memory, padded against bank conflicts.
+    pub fn pitch(&self) -> usize {
+        self.slots() * self.partial() + 2
+    }
+
     /// Whether the last workgroup to finish merges the splits. Otherwise [`Merge`] must follow.
     pub fn merges(&self) -> bool {
         self.shape.isa.ptx
@@ -99,8 +104,7 @@ fn split_kernel(
     release(shape.isa);
     let band = Band::read(meta, CUBE_POS_Z as usize, shape);
     if (CUBE_POS_Y as usize) < active(&band, config) {
-        let mut parts =
-            Shared::<[f32]>::new_slice(comptime!(config.batch() * config.slots() * config.partial()));
+        let mut parts = Shared::<[f32]>::new_slice(comptime!(config.batch() * config.pitch()));
         if shape.isa.ptx {
             fragments::attend(meta, table, heads, quads, words, &band, &mut parts, config);
             finish(table, partials, out, &band, parts.as_slice(), 0usize, config);
@@ -290,7 +294,8 @@ fn finish(
     sync_cube();
     for item in range_stepped(UNIT_POS as usize, count * pairs, comptime!(config.threads()).runtime()) {
         let (query, pair) = (first + item / pairs, item % pairs);
-        let sums = combine(parts, item / pairs * comptime!(slots * size), pair, 0usize, slots, slots, config);
+        let sums =
+            combine(parts, item / pairs * comptime!(config.pitch()), pair, 0usize, slots, slots, config);
         let row = band.first_row + query / config.share;
         let head = CUBE_POS_X as usize * config.share + query % config.share;
         if active(band, config) == 1 {

@@ -7,7 +7,7 @@
 use super::softmax::{four, set_four};
 use crate::kernels::{
     Quad,
-    primitives::{filled, mma, read},
+    primitives::{SWIZZLED_ROWS, filled, mma, read, swizzled},
 };
 use cubecl::{
     frontend::{BuildAsmExpand, InputKind, ReadValue, RegSpec},
@@ -19,28 +19,6 @@ use cubecl::{
 pub const PIECE: usize = 512;
 
 type Sums = Vector<f32, Const<32>>;
-
-#[cube]
-pub fn place(key: usize, run: usize) -> usize {
-    8 * key + (run ^ (key % 8))
-}
-
-/// The shared-memory address of the first tile.
-#[cube]
-pub fn address(tiles: &Shared<[Quad]>) -> u32 {
-    let out: u32;
-    gpu_asm!(
-        "{{ .reg .u64 wide; cvta.to.shared.u64 wide, {start}; cvt.u32.u64 {out}, wide; }}",
-        start = in(_) &tiles[0], out = out(_) out, options(nomem),
-    );
-    out
-}
-
-/// Starts copying a quad to a shared-memory address.
-#[cube]
-pub fn copy(quads: &[Quad], index: usize, to: u32) {
-    gpu_asm!("cp.async.cg.shared.global [{to}], [{from}], 16;", to = in(_) read::<u32>(to), from = in(_) &quads[index]);
-}
 
 /// Waits until every unit's copies have landed and every unit has finished with the other stage.
 #[cube]
@@ -68,12 +46,15 @@ pub fn scores(queries: u32, keys: u32, #[comptime] steps: usize, #[comptime] hop
         #[unroll]
         for step in 0..steps {
             let own = comptime!(step / 4 * PIECE)
-                + place(UNIT_POS as usize % 128 / 32 * 16 + lane % 16, comptime!(step % 4 * 2) + lane / 16);
+                + swizzled(
+                    UNIT_POS as usize % 128 / 32 * 16 + lane % 16,
+                    comptime!(step % 4 * 2) + lane / 16,
+                );
             let operand = load_matrices(queries + (16 * own) as u32, "");
             #[unroll]
             for pair in 0..4usize {
                 let key = 16 * pair + lane / 16 * 8 + lane % 8;
-                let at = comptime!(step / 4 * PIECE) + place(key, comptime!(step % 4 * 2) + lane / 8 % 2);
+                let at = comptime!(step / 4 * PIECE) + swizzled(key, comptime!(step % 4 * 2) + lane / 8 % 2);
                 multiply_pair(operand, load_matrices(keys + (16 * at) as u32, ""), &mut out, pair);
             }
         }
@@ -121,7 +102,7 @@ pub fn mix(
             #[unroll]
             for pair in 0..steps {
                 let at = comptime!(pair / 4 * PIECE)
-                    + place(16 * step + lane % 16, comptime!(pair % 4 * 2) + lane / 16);
+                    + swizzled(16 * step + lane % 16, comptime!(pair % 4 * 2) + lane / 16);
                 multiply_pair(weights[step], load_matrices(values + (16 * at) as u32, ".trans"), sums, pair);
             }
         }
@@ -210,7 +191,7 @@ const WGMMA: &str = "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16";
 /// Sets a descriptor for the tile `offset` quads past an address: 1,024 bytes between groups of 8 rows,
 /// with the 128-byte swizzle.
 fn describe(descriptor: &str, address: &str, offset: usize) -> String {
-    let (leading, upper) = (1 << 16, (1024 / 16) | (1 << 30));
+    let (leading, upper) = (1 << 16, SWIZZLED_ROWS);
     format!(
         "bfe.u32 low, {address}, 4, 14; add.u32 low, low, {}; mov.b64 {descriptor}, {{low, {upper}}};\n",
         offset + leading
