@@ -229,13 +229,13 @@ fn emit(
     architecture: Option<&'static str>,
     isa: Isa,
     products: Products,
-    shared_bytes: usize,
+    (shared_bytes, units): (usize, usize),
     cases: fn(&DeviceInfo) -> Vec<check::Case>,
 ) {
     let info = DeviceInfo {
         backend: "emitter",
         name: architecture.unwrap_or("MSL").into(),
-        kernels: String::new(),
+        kernels: format!("{products:?}"),
         software: true,
     };
     let (hopper, driver) = (architecture == Some("sm_90a"), format!("{:?}", nvrtc::version()));
@@ -247,7 +247,7 @@ fn emit(
         products,
         plane: 32,
         processors: if architecture == Some(SPIRV) { 128 } else { 32 },
-        units: 1024,
+        units,
         shared_bytes,
         buffer_bytes: 1 << 31,
         choices: Default::default(),
@@ -267,7 +267,7 @@ fn every_kernel_emits_as_msl() {
         None,
         Isa { half: true, ..Isa::default() },
         products,
-        metal::THREADGROUP_BYTES,
+        (metal::THREADGROUP_BYTES, 1024),
         crate::testing::cases,
     );
 }
@@ -278,25 +278,29 @@ fn every_kernel_emits_as_cuda() {
         Some("sm_90a"),
         Isa { ptx: true, overlap: true, half: false },
         Products::Cublas,
-        227 << 10,
+        (227 << 10, 1024),
         crate::testing::cases,
     );
 }
 
 /// Software drivers do not run these kernels.
 #[test]
-fn cooperative_kernels_fit_a_desktop_card() {
-    let products = Products::Cooperative(Cooperative { size: 16, plane: 32 });
-    emit(Some(SPIRV), Isa { half: true, ..Isa::default() }, products, 48 << 10, |info| {
-        let few = ["attention/long", "attention/heads-2:1x256", "experts/plain"];
-        let wanted =
-            |case: &check::Case| few.contains(&case.name.as_str()) || !crate::testing::is_sampled(info);
-        check::all().into_iter().filter(wanted).collect()
-    });
+fn cooperative_kernels_fit_desktop_cards() {
+    for (plane, limits) in [(32, (48 << 10, 1024)), (64, (32 << 10, 256))] {
+        let products = Products::Cooperative(Cooperative { size: 16, plane });
+        emit(Some(SPIRV), Isa { half: true, ..Isa::default() }, products, limits, |info| {
+            let few = ["attention/long", "attention/heads-2:1x256", "experts/plain"];
+            let wanted =
+                |case: &check::Case| few.contains(&case.name.as_str()) || !crate::testing::is_sampled(info);
+            check::all().into_iter().filter(wanted).collect()
+        });
+    }
 }
 
 #[test]
 fn older_cuda_devices_have_kernels() {
-    emit(Some("sm_86"), Isa { ptx: true, ..Isa::default() }, Products::Narrow, 99 << 10, |_| check::quick());
-    emit(Some("sm_75"), Isa::default(), Products::Narrow, 64 << 10, |_| check::quick());
+    emit(Some("sm_86"), Isa { ptx: true, ..Isa::default() }, Products::Narrow, (99 << 10, 1024), |_| {
+        check::quick()
+    });
+    emit(Some("sm_75"), Isa::default(), Products::Narrow, (64 << 10, 1024), |_| check::quick());
 }

@@ -17,11 +17,12 @@ use crate::{
     products::{Engine, Product},
     scratch::Scratch,
     section::Sections,
+    tiling::{LIGHT, lifts},
 };
 use fulmar_core::{Activation, Experts, Linear, Phase, SharedExpert};
 
 /// With no more rows than this, so few share an expert that sorting them does not pay.
-pub const FEW_ROWS: usize = 4;
+const FEW_ROWS: usize = 4;
 
 pub struct Mixture<M = Packed, V = Buffer> {
     pub route: Route,
@@ -91,9 +92,7 @@ impl Mixture {
         let [first, down] = self.products.each_ref().map(|(weights, _)| weights);
         let engines = [first, down].map(|weights| Engine::new(target, weights.sections, true));
         let engine = engines[0].filter(|_| bulk && engines[0] == engines[1]);
-        // Unsorted pairs each have their row of input in shared memory.
-        let long = |weights: &Packed| 2 * CHUNK * weights.sections.chunks() + 4096 > target.shared_bytes;
-        let sorted = phase == Phase::Prefill || rows > FEW_ROWS || long(first) || long(down);
+        let sorted = phase == Phase::Prefill || rows > FEW_ROWS;
         let size = match (engine, isa.ptx, phase) {
             (Some(engine), ..) => engine.bundle(pairs / experts),
             (_, true, Phase::Prefill) if pairs > 40 * experts => 64,
@@ -131,6 +130,7 @@ impl Mixture {
                 ways,
                 hidden: self.hidden,
                 source: if sorted { Source::Bundles } else { source },
+                lone: !sorted && lifts(target, *sections),
                 rows: size,
                 teams,
                 tiling,
@@ -157,7 +157,7 @@ impl Mixture {
 /// The down projections as they run within [`Converge`], if each of its large workgroups has a multiprocessor.
 fn converging(target: &Target, down: Expert, rows: usize) -> Option<Expert> {
     let kernel = Expert { teams: down.ways, tiling: Tiling { tiles: 1, ..down.tiling }, ..down };
-    let fits = kernel.units() <= target.units && kernel.shared_bytes() <= target.shared_bytes;
+    let fits = kernel.lone && kernel.units() <= target.units && kernel.shared_bytes() <= target.shared_bytes;
     (down.source == Source::Records && fits && rows * down.expert_tiles() <= target.processors)
         .then_some(kernel)
 }
@@ -170,7 +170,7 @@ fn shape(
     gated: bool,
     (phase, sorted): (Phase, bool),
 ) -> (usize, Tiling) {
-    let (sets, chunks, light) = (1 + usize::from(gated), sections.chunks(), sections.held() <= 20);
+    let (sets, chunks, light) = (1 + usize::from(gated), sections.chunks(), sections.held() <= LIGHT);
     if target.isa.ptx && phase == Phase::Prefill {
         // Arithmetic is the limit, so each warp takes whole rows and as many tiles as its registers hold.
         let tiles = if light { 4 / sets } else { 2 / sets };

@@ -139,7 +139,7 @@ fn gemm(target: &Target, task: Task, matrix: Cooperative, count: usize) -> Gemm 
     let with_rows = |rows| Gemm { task, matrix, rows };
     // Tall workgroups decode each weight for more rows, if there are enough of them to fill the device.
     let (tall, groups) = (with_rows(256), task.grid(count, 256, Gemm::TILES).iter().product::<usize>());
-    let fits = matrix.shared_bytes(256) <= target.shared_bytes;
+    let fits = matrix.is_roomy() && matrix.shared_bytes(256) <= target.shared_bytes;
     match task.sort() {
         Some(sort) => with_rows(sort.rows),
         None if fits && count > 128 && 2 * groups > target.processors => tall,

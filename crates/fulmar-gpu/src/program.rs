@@ -21,15 +21,11 @@ use crate::{
     launch::{Buffer, Command, Products, Target},
     layers::{Ending, Gains, Input, Layer, Layers, Projection},
     matrices::Packed,
-    mixture::FEW_ROWS,
     products::{Engine, Product},
     scratch::Scratch,
     tiling,
 };
 use fulmar_core::Phase;
-
-/// The most bytes of a projection that wait in the second-level cache while experts pass through it.
-const PREFETCHED: usize = 20 << 20;
 
 pub struct Program<'a> {
     pub target: &'a Target,
@@ -47,7 +43,7 @@ impl Program<'_> {
         let Self { layers, scratch, extent, .. } = self;
         let ([before, after], mut work) = (layers.stages(extent.drafts), Vec::new());
         if extent.upkeep {
-            after.iter().for_each(|layer| self.layer(layer, None, &mut work));
+            after.iter().for_each(|layer| self.layer(layer, &mut work));
             return work;
         }
         self.look_up(&layers.embedding, layers.width, &scratch.stream, &mut work);
@@ -59,9 +55,9 @@ impl Program<'_> {
             Some(Layer::Project(Projection { norm: Some(norm), .. })) => work.push(self.stage(norm, false)),
             _ => {}
         }
-        for (index, layer) in before.iter().enumerate() {
+        for layer in before {
             starts.push(work.len());
-            self.layer(layer, self.prefetched(before, index), &mut work);
+            self.layer(layer, &mut work);
             if extent.phase == Phase::Prefill && matches!(layer, Layer::Attend { .. } | Layer::Recur { .. }) {
                 work.push(Command::Break);
             }
@@ -85,21 +81,7 @@ impl Program<'_> {
         self.extent.phase == Phase::Prefill && self.target.products != Products::Narrow
     }
 
-    /// Memory idles from a mixer's output projection until experts are chosen. So that projection prefetches the
-    /// one that follows the experts.
-    fn prefetched<'a>(&self, layers: &'a [Layer], index: usize) -> Option<&'a Packed> {
-        let is_mixer = |layer: &Layer| matches!(layer, Layer::Attend { .. } | Layer::Recur { .. });
-        let few =
-            self.target.isa.overlap && self.extent.phase == Phase::Decode && self.extent.rows <= FEW_ROWS;
-        layers[..index].last().filter(|layer| few && is_mixer(layer))?;
-        let block = layers[index..].iter().take_while(|layer| !is_mixer(layer));
-        match block.skip_while(|layer| !matches!(layer, Layer::Experts(_))).last()? {
-            Layer::Project(Projection { weights, input: Input::Stream, .. }) => Some(weights),
-            _ => None,
-        }
-    }
-
-    fn layer(&self, layer: &Layer, later: Option<&Packed>, work: &mut Vec<Work>) {
+    fn layer(&self, layer: &Layer, work: &mut Vec<Work>) {
         let (Scratch { stream, normed, wide, branch, inputs, scores, features, unused, .. }, rows) =
             (self.scratch, self.extent.rows);
         match layer {
@@ -120,7 +102,7 @@ impl Program<'_> {
                 };
                 let (input, count) = (self.input(projection), (meta::ROWS, rows));
                 work.push(self.project(
-                    (weights, *output, later),
+                    (weights, *output),
                     norm,
                     (vectors, bias.is_some()),
                     count,
@@ -212,7 +194,7 @@ impl Program<'_> {
     /// `count` is the header word that counts the rows, and `live` its value.
     fn project(
         &self,
-        (weights, output, later): (&Packed, Output, Option<&Packed>),
+        (weights, output): (&Packed, Output),
         norm: Option<&Gains>,
         (vectors, bias): (&Buffer, bool),
         (count, live): (usize, usize),
@@ -220,11 +202,10 @@ impl Program<'_> {
     ) -> Work {
         let Scratch { stream, squares, .. } = self.scratch;
         let norm = norm.map(|norm| (self.layers.width, norm.epsilon));
-        let kernel = tiling::projection(self.target, weights.sections, output, live);
-        let words = later.map_or(0, |later| later.sections.words().min(PREFETCHED / 4));
-        let kernel = Project { norm, bias, count, later: words / kernel.groups() / 64 * 64, ..kernel };
-        let (own, later) = (&weights.buffer, &later.unwrap_or(weights).buffer);
-        let buffers = [self.meta, own, own, later, vectors, input, squares, out, stream, squares];
+        let kernel =
+            Project { norm, bias, count, ..tiling::projection(self.target, weights.sections, output, live) };
+        let buffers =
+            [self.meta, &weights.buffer, &weights.buffer, vectors, input, squares, out, stream, squares];
         launch(kernel, [live.div_ceil(kernel.rows), kernel.groups(), 1], &buffers)
     }
 
@@ -277,7 +258,7 @@ impl Program<'_> {
         let norm = Some(&ending.norm).filter(|_| ending.centred.is_none());
         let project = |weights, offset, stride, out| {
             let output = Output::Logits { offset, stride };
-            self.project((weights, output, None), norm, (unused, false), (meta::PICKS, picks), [normed, out])
+            self.project((weights, output), norm, (unused, false), (meta::PICKS, picks), [normed, out])
         };
         for shard in self.layers.head() {
             work.push(project(shard, offset, stride, logits));

@@ -71,6 +71,7 @@ const SAMPLE: &[&str] = &[
     "block/layer-inputs",
     "experts/shared-alike",
     "experts/clamped-mxfp4",
+    "experts/beside-after-join",
     "recurrent/drafts",
     "draft/block",
     "draft/chain",

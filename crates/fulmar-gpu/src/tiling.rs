@@ -5,6 +5,7 @@ use crate::{
         CHUNK, Isa, TILE,
         multiply::pitch,
         project::{Output, Project, Tiling},
+        weights::TABLES,
     },
     launch::Target,
     section::Sections,
@@ -16,6 +17,8 @@ use fulmar_core::{
 
 /// In a multiprocessor of NVIDIA's.
 const REGISTERS: usize = 1 << 16;
+/// The most words that a lane holds of a tile and chunk in a quantised format.
+pub const LIGHT: usize = 20;
 
 /// The rows that a projection's workgroup may have. Few choices keep compilation short.
 pub fn classes(target: &Target) -> [usize; 3] {
@@ -34,24 +37,27 @@ pub fn projection(target: &Target, sections: Sections, output: Output, live: usi
         false => of_class(&site(target, sections, output).chosen(&target.choices), class(target, rows)),
     };
     let (sets, Tiling { warps, tiles, depth }) = (Project::sets_for(output), tiling);
-    let (mut resident, mut unpacked) = (None, 0);
-    let held = registers_for_all(target, sections, output, rows, tiling);
-    if let Some((needed, most)) = held {
+    let (whole, mut resident, mut unpacked) = (warps * depth >= sections.chunks(), None, 0);
+    if let Some((needed, most)) = one_wave(target, sections, output, rows, tiling) {
         // More than one chunk would crowd out the next kernel, unless multiprocessors are left for that.
         let wanted = if 2 * sections.tiles() / sets / tiles <= target.processors { depth } else { 1 };
         let needed = |chunks: usize| needed + (20 + 4 * (sections.len() - 1) * depth) * tiles * chunks;
-        unpacked = (1..=wanted).rfind(|&chunks| needed(chunks) <= most).unwrap_or(0);
+        unpacked = (1..=wanted).rfind(|&chunks| whole && needed(chunks) <= most).unwrap_or(0);
         let needed = needed(unpacked).max(64).next_multiple_of(8);
         resident = Some(REGISTERS / (32 * sets * warps) / if needed + 8 >= most { most } else { needed });
-    } else if output == Output::Residual && rows <= 16 && tiles * depth * sections.held() <= 20 && warps >= 8
+    } else if output == Output::Residual
+        && rows <= 16
+        && tiles * depth * sections.held() <= LIGHT
+        && warps >= 8
     {
         // With few workgroups, each unit may as well have 64 registers. The assembler then issues a chunk's loads
         // together, where it would otherwise wait for each.
         resident = Some(32 / warps);
     }
     // The barrier after copying the row would hold up warps that stream their weights.
-    let bytes = shared_bytes(isa, sets * warps * tiles, rows) + 2 * CHUNK * sections.chunks();
-    let lone = live == 1 && (!isa.ptx || warps * depth >= sections.chunks()) && bytes <= target.shared_bytes;
+    let wanted = live == 1 && (!isa.ptx || whole || is_wide(target, sections));
+    let room = shared_bytes(isa, sets * warps * tiles, rows) <= target.shared_bytes / 2;
+    let lone = wanted && room && lifts(target, sections);
     Project {
         isa,
         sections,
@@ -64,13 +70,24 @@ pub fn projection(target: &Target, sections: Sections, output: Output, live: usi
         lone,
         resident,
         unpacked,
-        later: 0,
     }
 }
 
-/// If all workgroups can hold all of their quantised weights at once, so that those load while the previous kernel
-/// still runs: the registers that a unit needs for that, and the most that it may have.
-fn registers_for_all(
+/// Whether a row of input is short enough for shared memory, with room left for other workgroups.
+pub fn lifts(target: &Target, sections: Sections) -> bool {
+    2 * CHUNK * sections.chunks() <= target.shared_bytes / 3
+}
+
+/// Whether it has so many tiles that only small workgroups can all be resident at once.
+fn is_wide(target: &Target, sections: Sections) -> bool {
+    let light = target.isa.overlap && sections.usual_held() <= LIGHT;
+    light && (4 * target.processors..8 * target.processors).contains(&sections.tiles())
+}
+
+/// If all workgroups can be resident, and hold all of their quantised weights or half of a wide projection's, so
+/// that those load while the previous kernel still runs: the registers that a unit needs for that, and the most that
+/// it may have.
+fn one_wave(
     target: &Target,
     sections: Sections,
     output: Output,
@@ -81,24 +98,22 @@ fn registers_for_all(
     let groups = (sections.tiles() / sets / tiles).div_ceil(target.processors);
     let (needed, most) =
         (tiles * depth * held + 22, (REGISTERS / (groups * 32 * sets * warps) / 8 * 8).min(128));
-    let whole = target.isa.overlap && rows == 8 && held <= 20 && warps * depth >= sections.chunks();
-    (whole && needed <= most + 2 && most >= 56).then_some((needed, most))
+    let enough = warps * depth * (1 + usize::from(is_wide(target, sections))) >= sections.chunks();
+    let suits = target.isa.overlap && rows == 8 && held <= LIGHT;
+    (suits && enough && needed <= most + 2 && most >= 56).then_some((needed, most))
 }
 
 fn untuned(target: &Target, sections: Sections, output: Output, rows: usize) -> Tiling {
     let sets = Project::sets_for(output);
     let (chunks, features) = (sections.chunks(), sections.tiles() / sets);
-    let light = sections.usual_held() <= 20;
+    let light = sections.usual_held() <= LIGHT;
     // With few tiles, more warps must share each to keep enough loads in flight.
     let few = features <= 2 * target.processors || (light && sets == 2);
     // With very many, and nested scales to decode, small workgroups are faster.
     let nested = sections.iter().all(|section| section.quant().is_some_and(|quant| quant.nesting.is_some()));
-    let many = target.isa.ptx && nested && sets * features >= 8 * target.processors;
-    // And with rather many, larger ones would not all be resident at once.
-    let wide = target.isa.overlap
-        && light
-        && (4 * target.processors..8 * target.processors).contains(&(sets * features));
-    let most = if many || wide { 4 } else { if few { 16 } else { 8 }.min(target.units / 32) / sets };
+    let many = (target.isa.ptx || sets == 1) && nested && sets * features >= 8 * target.processors;
+    let small = many || is_wide(target, sections);
+    let most = if small { 4 } else { if few { 16 } else { 8 }.min(target.units / 32) / sets };
     let warps = chunks.div_ceil(chunks.div_ceil(most.min(chunks)));
 
     // A second tile halves the reads of the input, which matters once they outweigh the weights.
@@ -107,22 +122,24 @@ fn untuned(target: &Target, sections: Sections, output: Output, rows: usize) -> 
     let heavy_input = match target.isa.ptx {
         true if many => sets == 2 && rows != 16,
         true => rows > 16,
-        false => light,
+        false => light && (many || rows < 8 || sections.usual_held() <= 12),
     };
     let pays = heavy_input && 10 * features / 2 >= 9 * target.processors;
     let tiles = if even && room && pays { 2 } else { 1 };
     // Many warps hide latency better than deep ones, so depth only makes up for a lack of them.
-    let crowded = features / tiles * sets * warps >= 28 * target.processors;
+    let crowded = features / tiles * sets * warps > 24 * target.processors;
     let deep = target.isa.ptx && !crowded && tiles == 1 && rows <= 16;
     let depth = if deep { (64 / sections.usual_held()).clamp(1, 2) } else { 1 };
-    let all = Tiling { warps, tiles, depth: chunks.div_ceil(warps) };
-    let fits = tiles * all.depth <= 4 && registers_for_all(target, sections, output, rows, all).is_some();
-    if fits { all } else { Tiling { depth: depth.min(all.depth), ..all } }
+    let each = chunks.div_ceil(warps);
+    let mut whole = [each, each.div_ceil(2)].into_iter().map(|depth| Tiling { warps, tiles, depth });
+    let fits =
+        |&own: &Tiling| tiles * own.depth <= 4 && one_wave(target, sections, output, rows, own).is_some();
+    whole.find(fits).unwrap_or(Tiling { warps, tiles, depth: depth.min(each) })
 }
 
 /// For a workgroup whose warps have this many tiles between them.
 fn shared_bytes(isa: Isa, tiles: usize, rows: usize) -> usize {
-    4 * (tiles * rows * pitch(isa) + rows + 48)
+    4 * (tiles * rows * pitch(isa) + rows + TABLES)
 }
 
 /// Reads the values of [`site`]'s knobs.

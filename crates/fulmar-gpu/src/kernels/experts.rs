@@ -11,7 +11,7 @@ use super::{
     route::{Route, expert_at, factor, record, write_ways},
     sort::pair_at,
     touch::limited,
-    weights::{code_tables, fetch},
+    weights::{TABLES, code_tables, fetch},
 };
 use crate::section::Sections;
 use cubecl::prelude::*;
@@ -30,6 +30,8 @@ pub struct Expert {
     /// Features of a gate, without its padding.
     pub hidden: usize,
     pub source: Source,
+    /// A bundle is one pair, whose row of input is copied to shared memory.
+    pub lone: bool,
     /// The most pairs in a bundle; a multiple of 8 with matrix units.
     pub rows: usize,
     pub teams: usize,
@@ -86,9 +88,9 @@ impl Expert {
         if self.isa.ptx { self.rows / 8 } else { self.rows }
     }
 
-    /// Quads of input that are copied to shared memory: a pair's row, when there is only one.
+    /// Quads of input that are copied to shared memory.
     pub fn lifted(&self) -> usize {
-        if self.source == Source::Bundles { 0 } else { 16 * self.sections.chunks() }
+        if self.lone { 16 * self.sections.chunks() } else { 0 }
     }
 
     /// Words of weights that a lane holds.
@@ -101,7 +103,7 @@ impl Expert {
     }
 
     pub fn shared_bytes(&self) -> usize {
-        4 * (self.partial_len() + record::WORDS + 48) + 16 * self.teams * self.lifted()
+        4 * (self.partial_len() + record::WORDS + TABLES) + 16 * self.teams * self.lifted()
     }
 }
 
@@ -167,7 +169,10 @@ fn expert_kernel(
             }
         }
     }
-    // Only a product that routes lifts its row this early, and it needs the barrier too.
+    // Landing has a barrier of its own.
+    if comptime!(routing.is_some() && !config.lone) {
+        sync_cube();
+    }
     let near_early = land(&early, comptime!(if gates { lifted } else { 0 }), units);
     release(isa);
 
@@ -205,7 +210,7 @@ fn expert_kernel(
     let near_late = land(&lift(input, bundle * lifted, late, units), late, units);
 
     let mut partial = Shared::<[f32]>::new_slice(comptime!(config.partial_len()));
-    if comptime!(!sorted) {
+    if config.lone {
         let near = if gates { near_early.as_slice() } else { near_late.as_slice() };
         sweep(
             quads,

@@ -9,7 +9,7 @@ use super::{
     kernel,
     primitives::{block_max, hurry, pack_run, slot, unpack_run},
     task::{Kind, Share, Task},
-    weights::{code_tables, fetch_any, holds, values},
+    weights::{TABLES, code_tables, fetch_any, holds, values},
 };
 use cubecl::prelude::*;
 use half::f16;
@@ -30,7 +30,13 @@ pub struct Cooperative {
 impl Cooperative {
     /// That a [`Gemm`] of this many rows needs.
     pub fn shared_bytes(&self, rows: usize) -> usize {
-        8 * (rows + Gemm::FEATURES) * Gemm::PITCH + 4 * (self.strips() + rows + Gemm::TILES + 48)
+        8 * (rows + Gemm::FEATURES) * Gemm::PITCH + 4 * (self.strips() + rows + Gemm::TILES + TABLES)
+    }
+
+    /// Whether registers hold large workgroups' sums and two sets of operands, as NVIDIA's do. Wider planes each
+    /// hold more matrices, and Apple's small ones are ordinary arithmetic.
+    pub fn is_roomy(&self) -> bool {
+        self.size == 16 && self.plane == 32
     }
 
     fn planes(&self) -> usize {
@@ -120,10 +126,9 @@ impl Gemm {
     /// Vectors per row of a shared tile: 32 columns, and padding against bank conflicts.
     const PITCH: usize = 10;
 
-    /// Halves between loading operands and multiplying them. Matrix units run beside the loads; Apple's small
-    /// matrices are ordinary arithmetic, and registers are scarcer there.
+    /// Halves between loading operands and multiplying them, so that the matrix units run beside the loads.
     fn lag(&self) -> usize {
-        usize::from(self.matrix.size == 16)
+        usize::from(self.matrix.is_roomy())
     }
 
     /// Planes along the rows; the rest lie along the features.

@@ -11,7 +11,8 @@ pub fn read<T: CubePrimitive>(variable: T) -> T {
     intrinsic!(|scope| variable.read_value(scope).into())
 }
 
-/// Lets the next kernel start. It may read only constants until it calls [`wait`].
+/// Lets the next kernel start. Until that calls [`wait`], it may read only what earlier steps wrote, and what
+/// this kernel has waited for or has [`publish`]ed by now.
 #[cube]
 pub fn release(#[comptime] isa: Isa) {
     if isa.overlap {

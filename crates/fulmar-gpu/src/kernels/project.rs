@@ -6,7 +6,7 @@
 use super::{
     Float4, Isa, Kernel, Quad, Real, TILE, kernel,
     multiply::{Term, add_term, land, lift, over_warps, pitch, share_sums},
-    primitives::{filled, pack, pinned, prefetch_words, release, sigmoid, slot, unpack_run, wait},
+    primitives::{filled, pack, pair_slot, pinned, release, sigmoid, unpack_run, wait},
     stream::{inverse_size, stage_pair},
     weights::{code_tables, fetch, holds, packed, prefetch},
 };
@@ -34,8 +34,6 @@ pub struct Project {
     pub resident: Option<usize>,
     /// Chunks that a warp unpacks while the previous kernel still runs, if it holds all of its chunks at once.
     pub unpacked: usize,
-    /// Words of a later projection that each workgroup prefetches.
-    pub later: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -109,7 +107,7 @@ impl Project {
     }
 }
 
-kernel!(Project => project_kernel::ProjectKernel(meta, quads, words, later, vectors, input, squares, out, stream, sums),
+kernel!(Project => project_kernel::ProjectKernel(meta, quads, words, vectors, input, squares, out, stream, sums),
     |this| 32 * this.sets() * this.tiling.warps, this.resident);
 
 #[cube(launch_unchecked)]
@@ -117,7 +115,6 @@ fn project_kernel(
     meta: &[u32],
     quads: &[Quad],
     words: &[u32],
-    later: &[u32],
     vectors: &[f32],
     input: &[Quad],
     squares: &[Float4],
@@ -211,11 +208,6 @@ fn project_kernel(
     }
 
     let near = land(&row, lifted, units);
-    if comptime!(config.later > 0) {
-        if unit == comptime!(units - 1) {
-            prefetch_words(later, CUBE_POS_Y as usize * config.later, config.later.runtime(), isa);
-        }
-    }
 
     let per_tile = comptime!(if isa.ptx { config.rows / 2 } else { 2 * config.rows });
     let mut sums = filled::<f32>(0.0f32, comptime!(tiles * per_tile));
@@ -436,7 +428,7 @@ fn store(
         Output::Gated(activation) => {
             let first = activate(totals[0], activation, isa) * totals[2];
             let second = activate(totals[1], activation, isa) * totals[3];
-            out[slot(at / 8) * 4 + at / 2 % 4] = pack(first, second, isa);
+            out[pair_slot(at / 2)] = pack(first, second, isa);
         }
         _ => {
             out[at / 2] = pack(totals[0], totals[1], isa);

@@ -2,7 +2,7 @@
 
 use super::{
     CHUNK, Float4, Isa, Quad, Real, TILE, UNITS, kernel, meta,
-    primitives::{early_quad, group_sum, pack, release, slot, wait},
+    primitives::{early_quad, group_sum, pack, pair_slot, release, wait},
     sample::FAILED,
     weights::{code_tables, fetch, values},
 };
@@ -143,7 +143,7 @@ pub fn stage_pair(
 ) {
     let sum = group_sum(fma(pair.0, pair.0, pair.1 * pair.1), 8usize);
     if wanted {
-        staged[slot(at / 8) * 4 + at / 2 % 4] = pack(pair.0 * gains.0, pair.1 * gains.1, isa);
+        staged[pair_slot(at / 2)] = pack(pair.0 * gains.0, pair.1 * gains.1, isa);
         if at % TILE == 0 {
             squares[at / TILE] = sum;
         }

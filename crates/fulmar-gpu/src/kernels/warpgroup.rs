@@ -215,7 +215,7 @@ fn prefetch_stretch(words: &[u32], tile: usize, first: usize, #[comptime] task: 
     if UNIT_POS % 32 == 0 && first < chunks {
         #[unroll]
         for index in 0..comptime!(sections.len()) {
-            if holds(tile, sections, index) {
+            if comptime!(sections.get(index).quant().is_some()) && holds(tile, sections, index) {
                 prefetch(
                     words,
                     tile,

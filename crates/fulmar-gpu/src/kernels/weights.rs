@@ -11,6 +11,8 @@ use crate::section::{Section, Sections, place, planes, step_field};
 use cubecl::prelude::*;
 use fulmar_core::{Code, Float, Layout, Quant, Scale};
 
+/// Words of shared memory in [`code_tables`].
+pub const TABLES: usize = 48;
 /// Two bf16 values of 128, whose last mantissa bit is worth 1.
 const PAIR_128: u32 = 0x4300_4300;
 const PAIR_ONE: u32 = 0x3f80_3f80;
@@ -97,7 +99,7 @@ pub fn fetch_any(
 }
 
 /// [Prefetches](prefetch_words) `count` chunks from chunk `chunk` of a tile on, which may run into later tiles.
-/// Outer factors come with a tile's first chunk.
+/// Floats must come in whole tiles. Outer factors come with a tile's first chunk.
 #[cube]
 pub fn prefetch(
     words: &[u32],
@@ -128,7 +130,7 @@ pub fn holds(tile: usize, #[comptime] sections: Sections, #[comptime] index: usi
 /// The 16 values of each section's code table, in shared memory. Every unit must call it.
 #[cube]
 pub fn code_tables(#[comptime] sections: Sections) -> Shared<[f32]> {
-    let mut tables = Shared::<[f32]>::new_slice(48usize);
+    let mut tables = Shared::<[f32]>::new_slice(TABLES);
     #[unroll]
     for index in 0..comptime!(sections.len()) {
         let section = comptime!(sections.get(index));
@@ -179,13 +181,16 @@ pub fn values(
         let code = comptime!(section.quant().unwrap().code);
         let (scale, offset) = factors(held, at, side, run, section, isa);
         let (base, gain) = comptime!(raw_form(code));
-        let offset = fma(scale, comptime!(-base).runtime(), offset);
-        let scale = scale * gain;
+        let nibbles = comptime!(!isa.ptx && matches!(code, Code::Int { bits: 4, .. }));
         #[unroll]
         for element in 0..8usize {
             let which = comptime!(element % 2);
             let pair = comptime!(4 * run + element / 2);
-            let raw = if comptime!(code.bits() == 8) {
+            let index_in_word = comptime!(element / 2 + 4 * which);
+            let base = comptime!(if nibbles { base - 128.0 + nibble_form(index_in_word).1 } else { base });
+            let raw = if nibbles {
+                nibble(held[codes + run], index_in_word)
+            } else if comptime!(code.bits() == 8) {
                 byte_value(held[codes + pair / 2], comptime!(element % 4), code, isa)
             } else if comptime!(matches!(code, Code::Table(_))) {
                 let (word, bit) = comptime!(place(pair, 4));
@@ -196,7 +201,7 @@ pub fn values(
             } else {
                 high(code_pair(held, codes, pair, code, isa))
             };
-            out[element] = fma(raw, scale, offset);
+            out[element] = fma(raw, scale * gain, fma(scale, comptime!(-base).runtime(), offset));
         }
     }
     out
@@ -301,6 +306,24 @@ pub fn byte_value(
             widen_half(mask_or(pair >> 1, 0x3f80_3f80u32, pair & 0x8000_8000u32, isa), which, isa)
         }
     }
+}
+
+/// The bit that a word's nibble is moved to, and the power of two whose mantissa counts units there.
+fn nibble_form(index: usize) -> (usize, f32) {
+    let bit = [12, 16, 8, 12, 16, 8, 12, 16][index];
+    (bit, (1 << (23 - bit)) as f32)
+}
+
+/// A nibble plus that power of two. The eight of a word share two shifts.
+#[cube]
+fn nibble(word: u32, #[comptime] index: usize) -> f32 {
+    let (bit, base) = comptime!(nibble_form(index));
+    // Zero, but not a constant: NVIDIA's one instruction for masking and merging takes only one of those.
+    let zero = u32::cast_from(UNIT_POS == CUBE_COUNT_Z + 2048);
+    f32::reinterpret(
+        shifted(word, comptime!(4 * index), bit) & comptime!(15u32 << bit)
+            | (zero + comptime!(base.to_bits())),
+    )
 }
 
 /// A pair of codes of at most 7 bits, as bf16 values of 128 plus the code.

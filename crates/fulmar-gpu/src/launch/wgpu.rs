@@ -132,10 +132,9 @@ impl Wgpu {
         let shared_bytes = limits.max_compute_workgroup_storage_size as usize;
         let matrix = [16, 8]
             .into_iter()
-            .find(square)
-            .filter(|_| !software)
+            .filter(|size| square(size) && !software)
             .map(|size| Cooperative { size: size as usize, plane: widest as usize })
-            .filter(|matrix| matrix.shared_bytes(128) <= shared_bytes);
+            .find(|matrix| matrix.shared_bytes(128) <= shared_bytes);
         let kernels = match (language, matrix) {
             (Language::Wgsl, _) => "WGSL",
             (Language::Spirv, None) => "SPIR-V",
