@@ -236,47 +236,72 @@ fn choose_kernel(
             let share = (1.0f32 - top_p) / comptime!(2.0 * config.vocabulary as f32);
             floor = order(fma(share.ln(), temperature, largest));
         }
-        let listed = search.list(cells, first, floor, count) * CELL;
-        let mut mass = CERTAIN.runtime();
-        if top_k != 0 {
-            floor =
-                search.threshold(scores, cells, first, listed, floor, top_k, &weighing, Items::Tokens, isa);
-            mass = 0.0f32;
-            search.clear();
-            for item in range_stepped(unit, listed, UNITS) {
-                let score = scores[first * CELL + search.token(item)];
-                if order(score) >= floor {
-                    search.bins[0].fetch_add(weighing.mass(score, isa));
-                }
+        // The winner among all tokens is also the winner among any that include it. With top-p alone it usually
+        // is included, and one pass over the tokens above it shows that.
+        let own = order(scores[first * CELL + winner as usize]);
+        let mut included = false.runtime();
+        if top_k == 0 && own >= max(floor, by_min_p) {
+            included = top_p >= 1.0f32;
+            if !included {
+                let listed = search.list(cells, first, own + 1, count) * CELL;
+                included =
+                    search.mass(scores, first, listed, own + 1, &weighing, isa) < share_of(CERTAIN, top_p);
             }
-            sync_cube();
-            mass += f32::cast_from(search.bins[0].load());
         }
-        if top_p < 1.0f32 {
-            let wanted = max(u32::cast_from(mass * top_p), 1u32);
-            floor =
-                search.threshold(scores, cells, first, listed, floor, wanted, &weighing, Items::Masses, isa);
-        }
-        floor = min(max(floor, by_min_p), order(largest));
-
-        best = BANNED;
-        for item in range_stepped(unit, listed, UNITS) {
-            let token = search.token(item);
-            let score = scores[first * CELL + token];
-            if order(score) >= floor {
-                keep_best(
-                    &mut best,
-                    &mut winner,
-                    fma(noise(meta, at, token as u32), temperature, score),
-                    token as u32,
+        if !included {
+            let listed = search.list(cells, first, floor, count) * CELL;
+            let mut mass = CERTAIN.runtime();
+            if top_k != 0 {
+                floor = search.threshold(
+                    scores,
+                    cells,
+                    first,
+                    listed,
+                    floor,
+                    top_k,
+                    &weighing,
+                    Items::Tokens,
+                    isa,
+                );
+                mass = f32::cast_from(search.mass(scores, first, listed, floor, &weighing, isa));
+            }
+            if top_p < 1.0f32 {
+                let wanted = share_of(mass, top_p);
+                floor = search.threshold(
+                    scores,
+                    cells,
+                    first,
+                    listed,
+                    floor,
+                    wanted,
+                    &weighing,
+                    Items::Masses,
+                    isa,
                 );
             }
+            floor = min(max(floor, by_min_p), order(largest));
+
+            best = BANNED;
+            for item in range_stepped(unit, listed, UNITS) {
+                let token = search.token(item);
+                let score = scores[first * CELL + token];
+                if order(score) >= floor {
+                    let noisy = fma(noise(meta, at, token as u32), temperature, score);
+                    keep_best(&mut best, &mut winner, noisy, token as u32);
+                }
+            }
+            block_best(&mut exchange, &mut best, &mut winner);
         }
-        block_best(&mut exchange, &mut best, &mut winner);
     }
     if unit == 0 {
         picked[CUBE_POS_X as usize] = winner;
     }
+}
+
+/// What top-p's tokens must be worth together.
+#[cube]
+fn share_of(mass: f32, top_p: f32) -> u32 {
+    max(u32::cast_from(mass * top_p), 1u32)
 }
 
 /// What a threshold search counts.
@@ -340,6 +365,27 @@ impl Search {
 
     fn token(&self, item: usize) -> usize {
         self.listed[item / CELL] as usize * CELL + item % CELL
+    }
+
+    /// Of the first `count` listed tokens, those that reach `floor`.
+    fn mass(
+        &mut self,
+        scores: &[f32],
+        first: usize,
+        count: usize,
+        floor: u32,
+        weighing: &Weighing,
+        #[comptime] isa: Isa,
+    ) -> u32 {
+        self.clear();
+        let mut sum = 0u32.runtime();
+        for item in range_stepped(UNIT_POS as usize, count, UNITS) {
+            let score = scores[first * CELL + self.token(item)];
+            sum += select(order(score) >= floor, weighing.mass(score, isa), 0u32);
+        }
+        self.bins[0].fetch_add(sum);
+        sync_cube();
+        self.bins[0].load()
     }
 
     /// The highest [`order`] that items worth `wanted` reach, or `floor` if those above it fall short.
