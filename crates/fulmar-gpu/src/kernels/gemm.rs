@@ -7,7 +7,8 @@ use super::{
     Float4, Quad, TILE, UNITS,
     experts::gated,
     kernel,
-    primitives::{block_max, hurry, pack_run, slot, unpack_run},
+    primitives::{block_max, pack_run, slot, unpack_run},
+    steering::hurry,
     task::{Kind, Share, Task},
     weights::{TABLES, code_tables, fetch_any, holds, values},
 };

@@ -32,6 +32,7 @@ pub mod project;
 pub mod route;
 pub mod sample;
 pub mod sort;
+mod steering;
 pub mod stream;
 pub mod task;
 pub mod touch;

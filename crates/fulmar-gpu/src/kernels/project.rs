@@ -6,7 +6,8 @@
 use super::{
     Float4, Isa, Kernel, Quad, Real, TILE, kernel,
     multiply::{Term, add_term, land, lift, over_warps, pitch, share_sums},
-    primitives::{filled, pack, pair_slot, pinned, release, sigmoid, unpack_run, wait},
+    primitives::{filled, pack, pair_slot, release, sigmoid, unpack_run, wait},
+    steering::pinned,
     stream::{inverse_size, stage_pair},
     weights::{code_tables, fetch, holds, packed, prefetch},
 };

@@ -9,9 +9,10 @@ use super::{
     experts::gated,
     kernel,
     primitives::{
-        SWIZZLED_ROWS, address, copy, fence_registers, operand, pack_run, quad, read, release, slot,
-        swizzled, unpack_run, wait,
+        SWIZZLED_ROWS, address, copy, operand, pack_run, quad, read, release, slot, swizzled, unpack_run,
+        wait,
     },
+    steering::fence_registers,
     task::{Kind, Share, Task},
     weights::{code_tables, fetch_any, holds, packed, prefetch},
 };

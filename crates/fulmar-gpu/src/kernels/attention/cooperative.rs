@@ -16,7 +16,8 @@ use crate::kernels::{
     Quad, UNITS,
     gemm::{Cooperative, Half4, halves, load, magnitude, operand, scale_for, zero},
     kernel,
-    primitives::{exp2, group_max, group_sum, hurry, unpack_run},
+    primitives::{exp2, group_max, group_sum, unpack_run},
+    steering::hurry,
 };
 use cubecl::{
     cmma::{self, Matrix, MatrixIdent, MatrixLayout},
