@@ -96,7 +96,7 @@ impl<'a> Builder<'a> {
     /// The norm through which `next`, or else the head, first reads the stream.
     fn norm_of(&self, next: Option<&'a Op>) -> Option<&'a Norm> {
         match next {
-            Some(Op::Experts(experts)) => experts.router.norm.as_ref().or(Some(&experts.norm)),
+            Some(Op::Experts(experts)) => Some(router_norm(experts)),
             Some(other) => other.input_norm(),
             None => Some(self.norm),
         }
@@ -364,7 +364,7 @@ impl<'a> Builder<'a> {
             .sum::<usize>()
             .next_multiple_of(CHUNK);
         let aside = self.beside.is_some();
-        let mut norm = if aside { None } else { self.stage(router.norm.as_ref().or(Some(&experts.norm))) };
+        let mut norm = if aside { None } else { self.stage(Some(router_norm(experts))) };
         let projection = self.projection(&scores, Output::Logits { offset: 0, stride }, norm.clone())?;
         let input = if aside { Input::Aside } else { Input::Stream };
         self.layers.push(Layer::Project(Projection { input, ..projection }));
@@ -409,6 +409,10 @@ impl<'a> Builder<'a> {
         self.layers.extend([Layer::LookUp { shards, width: len }, Layer::Groups { kernel, gains }]);
         Ok(())
     }
+}
+
+fn router_norm(experts: &Experts) -> &Norm {
+    experts.router.norm.as_ref().unwrap_or(&experts.norm)
 }
 
 fn gains(norm: &Norm) -> Gains<Words> {

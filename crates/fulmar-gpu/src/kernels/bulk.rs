@@ -2,9 +2,9 @@
 
 use super::{
     Float4, Isa, Quad, Real, TILE, UNITS,
-    experts::gated,
+    experts::gated_run,
     kernel,
-    primitives::{block_sum, pack_run, release, slot, unpack_run, wait},
+    primitives::{block_sum, pack_run, release, slot, wait},
     weights::{code_tables, fetch, holds, values},
 };
 use crate::section::Sections;
@@ -78,13 +78,8 @@ fn gate_kernel(projected: &[Quad], staged: &mut [Quad], #[comptime] config: Gate
     let run = CUBE_POS_X as usize * UNITS + UNIT_POS as usize;
     let first = CUBE_POS_Y as usize * config.runs;
     if run < config.runs {
-        let mut gate = unpack_run(projected[2 * first + run]);
-        let up = unpack_run(projected[2 * first + config.runs + run]);
-        #[unroll]
-        for element in 0..8usize {
-            gate[element] = gated(gate[element], up[element], config.activation, config.isa);
-        }
-        staged[first + slot(run)] = pack_run(&gate, 0usize, config.isa);
+        let (gates, ups) = (projected[2 * first + run], projected[2 * first + config.runs + run]);
+        staged[first + slot(run)] = gated_run(gates, ups, config.activation, config.isa);
     }
 }
 

@@ -60,7 +60,7 @@ fn combine_kernel(
 pub struct Converge(pub Expert, pub Combine);
 
 kernel!(Converge => converge_kernel::ConvergeKernel(quads, words, bias, table, routes, input, stream, staged, squares),
-    |this| 32 * this.0.teams * this.0.tiling.warps);
+    |this| this.0.units());
 
 #[cube(launch_unchecked)]
 fn converge_kernel(

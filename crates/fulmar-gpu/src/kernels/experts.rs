@@ -5,8 +5,8 @@
 
 use super::{
     Float4, Isa, Kernel, Quad, TILE, kernel,
-    multiply::{Term, add_term, land, lift, over_warps, pitch, share_sums},
-    primitives::{filled, pack, pair_slot, publish, published, release, sigmoid, unpack_run, wait},
+    multiply::{Term, add_term, land, lane_rows, lift, over_warps, pitch, share_sums, tile_sums},
+    primitives::{filled, pack, pack_run, pair_slot, publish, published, release, sigmoid, unpack_run, wait},
     project::{Tiling, activate},
     route::{Route, expert_at, factor, record, write_ways},
     sort::pair_at,
@@ -81,11 +81,6 @@ impl Expert {
     fn slab(&self, index: usize) -> (usize, usize) {
         let set = index / self.tiling.tiles;
         (set * self.sections.tiles() / 2 + index % self.tiling.tiles, set * (self.sections.len() - 1))
-    }
-
-    /// Rows of input that a lane reads.
-    fn inputs(&self) -> usize {
-        if self.isa.ptx { self.rows / 8 } else { self.rows }
     }
 
     /// Quads of input that are copied to shared memory.
@@ -224,9 +219,9 @@ fn expert_kernel(
             config,
         );
     } else if count > 0 {
-        let mut sources = Array::<usize>::new(comptime!(config.inputs()));
+        let mut sources = Array::<usize>::new(comptime!(lane_rows(config.isa, config.rows)));
         #[unroll]
-        for x in 0..comptime!(config.inputs()) {
+        for x in 0..comptime!(lane_rows(config.isa, config.rows)) {
             // Rows past the last repeat it.
             let row =
                 if isa.ptx { min(8 * x + unit % 32 / 4, count - 1) } else { min(x.runtime(), count - 1) };
@@ -292,8 +287,7 @@ pub fn sweep(
     #[comptime] config: Expert,
 ) {
     let (Tiling { warps, depth, .. }, chunks) = comptime!((config.tiling, config.sections.chunks()));
-    let per_input = comptime!(if config.isa.ptx { 4 } else { 2 });
-    let mut sums = filled::<f32>(0.0f32, comptime!(config.slabs() * config.inputs() * per_input));
+    let mut sums = filled::<f32>(0.0f32, comptime!(config.slabs() * tile_sums(config.isa, config.rows)));
     let rounds = comptime!(chunks.div_ceil(warps * depth));
     #[unroll(rounds == 1)]
     for round in 0..rounds {
@@ -374,7 +368,8 @@ fn multiply(
     #[comptime] stage: usize,
     #[comptime] config: Expert,
 ) {
-    let (isa, sections, inputs) = comptime!((config.isa, config.sections, config.inputs()));
+    let (isa, sections, inputs) =
+        comptime!((config.isa, config.sections, lane_rows(config.isa, config.rows)));
     #[unroll]
     for run in 0..4usize {
         let mut xs = Array::<Quad>::new(inputs);
@@ -407,4 +402,16 @@ pub fn gated(x: f32, up: f32, #[comptime] activation: Activation, #[comptime] is
     } else {
         activate(x, activation, isa) * up
     }
+}
+
+/// [`gated`] for a run of each, in bf16.
+#[cube]
+pub fn gated_run(gates: Quad, ups: Quad, #[comptime] activation: Activation, #[comptime] isa: Isa) -> Quad {
+    let mut values = unpack_run(gates);
+    let ups = unpack_run(ups);
+    #[unroll]
+    for element in 0..8usize {
+        values[element] = gated(values[element], ups[element], activation, isa);
+    }
+    pack_run(&values, 0usize, isa)
 }

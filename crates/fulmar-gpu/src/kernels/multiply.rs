@@ -88,6 +88,16 @@ pub fn land(quads: &Array<Quad>, #[comptime] count: usize, #[comptime] units: us
     near
 }
 
+/// How many of `rows` rows of input a lane reads.
+pub fn lane_rows(isa: Isa, rows: usize) -> usize {
+    if isa.ptx { rows / 8 } else { rows }
+}
+
+/// Sums that a lane keeps for one tile of `rows` rows.
+pub fn tile_sums(isa: Isa, rows: usize) -> usize {
+    lane_rows(isa, rows) * if isa.ptx { 4 } else { 2 }
+}
+
 /// Floats between the rows of a tile's sums in shared memory. `mma`'s layout needs padding against bank conflicts.
 pub fn pitch(isa: Isa) -> usize {
     TILE + if isa.ptx { 4 } else { 0 }
@@ -104,7 +114,7 @@ pub fn share_sums(
     #[comptime] isa: Isa,
 ) {
     let (lane, pitch) = (UNIT_POS as usize % 32, comptime!(pitch(isa)));
-    let per_tile = comptime!(if isa.ptx { rows / 2 } else { 2 * rows });
+    let per_tile = comptime!(tile_sums(isa, rows));
     #[unroll]
     for index in 0..comptime!(tiles * per_tile) {
         let base = (UNIT_POS as usize / 32 * tiles + comptime!(index / per_tile)) * rows * pitch + lane / 4;

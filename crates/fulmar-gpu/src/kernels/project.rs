@@ -5,7 +5,7 @@
 
 use super::{
     Float4, Isa, Kernel, Quad, Real, TILE, kernel,
-    multiply::{Term, add_term, land, lift, over_warps, pitch, share_sums},
+    multiply::{Term, add_term, land, lane_rows, lift, over_warps, pitch, share_sums, tile_sums},
     primitives::{filled, pack, pair_slot, release, sigmoid, unpack_run, wait},
     steering::pinned,
     stream::{inverse_size, stage_pair},
@@ -95,11 +95,6 @@ impl Project {
 
     fn most_rows(&self) -> usize {
         if self.lone { 1 } else { self.rows }
-    }
-
-    /// Rows of input that a lane reads.
-    fn inputs(&self) -> usize {
-        if self.isa.ptx { self.rows / 8 } else { self.rows }
     }
 
     /// Workgroups for each `rows` rows.
@@ -210,7 +205,7 @@ fn project_kernel(
 
     let near = land(&row, lifted, units);
 
-    let per_tile = comptime!(if isa.ptx { config.rows / 2 } else { 2 * config.rows });
+    let per_tile = comptime!(tile_sums(isa, config.rows));
     let mut sums = filled::<f32>(0.0f32, comptime!(tiles * per_tile));
     #[unroll]
     for index in 0..comptime!(sections.len()) {
@@ -387,7 +382,8 @@ fn multiply(
     #[comptime] index: usize,
     #[comptime] config: Project,
 ) {
-    let (isa, sections, inputs) = comptime!((config.isa, config.sections, config.inputs()));
+    let (isa, sections, inputs) =
+        comptime!((config.isa, config.sections, lane_rows(config.isa, config.rows)));
     let (tiles, lane) = (config.tiling.tiles, UNIT_POS as usize % 32);
     #[unroll]
     for run in 0..4usize {

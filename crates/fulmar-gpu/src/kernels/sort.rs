@@ -94,7 +94,7 @@ fn first_bundle(start: usize, expert: usize, pairs: usize, #[comptime] config: S
     select(pairs < pairs / config.rows + config.experts, start, start / config.rows + expert)
 }
 
-/// The pair at a place in the list. Where there is no list, places are pairs or rows.
+/// The pair at a place in the list. Where there is no list, places are pairs.
 #[cube]
 pub fn pair_at(order: &[u32], place: usize, #[comptime] listed: bool) -> usize {
     if listed { order[place] as usize } else { place }

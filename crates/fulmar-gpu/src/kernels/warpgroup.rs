@@ -6,11 +6,10 @@
 
 use super::{
     Isa, Quad, TILE, UNITS,
-    experts::gated,
+    experts::gated_run,
     kernel,
     primitives::{
-        SWIZZLED_ROWS, address, copy, operand, pack_run, quad, read, release, slot, swizzled, unpack_run,
-        wait,
+        SWIZZLED_ROWS, address, copy, operand, pack_run, quad, read, release, slot, swizzled, wait,
     },
     steering::fence_registers,
     task::{Kind, Share, Task},
@@ -352,14 +351,8 @@ fn write_rows(
             let first = share.target(order, row, task) * comptime!(2 * task.tiles());
             if comptime!(task.activation.is_some()) {
                 let at = row * pitch + own / 2 * 4 + own % 2;
-                let mut gates = unpack_run(memory[at]);
-                let ups = unpack_run(memory[at + 2]);
-                #[unroll]
-                for element in 0..8usize {
-                    gates[element] =
-                        gated(gates[element], ups[element], comptime!(task.activation.unwrap()), task.isa);
-                }
-                out[first + slot(run)] = pack_run(&gates, 0usize, task.isa);
+                out[first + slot(run)] =
+                    gated_run(memory[at], memory[at + 2], comptime!(task.activation.unwrap()), task.isa);
             } else {
                 out[first + run] = memory[row * pitch + own];
             }
