@@ -1,10 +1,11 @@
-//! Opening model files.
+//! Opening and replacing files.
 
 use crate::error::{Error, ErrorKind, Result};
 use fulmar_core::Bytes;
 use memmap2::Mmap;
 use std::{
     fs::{self, File},
+    io::Write,
     path::Path,
 };
 
@@ -39,4 +40,14 @@ pub(crate) fn temporary_in(folder: &Path) -> std::io::Result<tempfile::NamedTemp
     #[cfg(unix)]
     builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
     builder.prefix(".fulmar-").suffix(".partial").tempfile_in(folder)
+}
+
+/// Writes a file, and any folders above it. A reader sees the old contents or the new.
+pub fn replace_file(path: &Path, contents: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    fs::create_dir_all(folder)?;
+    let mut file = temporary_in(folder)?;
+    file.write_all(contents)?;
+    file.as_file().sync_all()?;
+    Ok(file.persist(path).map(drop)?)
 }

@@ -33,6 +33,7 @@ mod tensors;
 mod weights;
 
 pub use error::{Error, ErrorKind};
+pub use files::replace_file;
 pub use generation::Generation;
 pub use gguf::convert;
 pub use hub::Download;

@@ -1,10 +1,10 @@
 //! The tuning profile: one file for each device.
 
 use fulmar_core::{Device, probe::Choices, random::mix};
+use fulmar_models::replace_file;
 use serde::{Deserialize, Serialize};
 use std::{
-    fs,
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -85,16 +85,8 @@ impl Store {
         let mut sites = self.read().unwrap_or_default();
         change(&mut sites);
         let profile = Profile { version: VERSION, key: self.key.clone(), checksum: checksum(&sites), sites };
-        let draft = self.path.with_extension(format!("{}.part", std::process::id()));
-        let write = || {
-            self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let mut file = fs::File::create(&draft)?;
-            writeln!(file, "{}", serde_json::to_string_pretty(&profile)?)?;
-            file.sync_all()?;
-            fs::rename(&draft, &self.path)
-        };
+        let write = || replace_file(&self.path, (serde_json::to_string_pretty(&profile)? + "\n").as_bytes());
         write().map_err(|error| {
-            let _ = fs::remove_file(&draft);
             format!("cannot write {} ({error}); set FULMAR_CACHE to a writable folder", self.path.display())
         })
     }

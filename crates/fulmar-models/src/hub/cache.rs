@@ -35,12 +35,7 @@ impl Cache {
             return Ok(());
         }
         let path = self.folder.join("refs").join(revision);
-        let write = || {
-            let mut file = crate::files::temporary_in(create_parent(&path)?)?;
-            io::Write::write_all(&mut file, commit.as_bytes())?;
-            file.persist(&path).map(drop).map_err(io::Error::from)
-        };
-        write().map_err(|error| Error::write(&path, error))
+        crate::replace_file(&path, commit.as_bytes()).map_err(|error| Error::write(&path, error))
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {
