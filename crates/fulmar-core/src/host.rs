@@ -22,12 +22,19 @@ pub fn map<T: Send, R: Send>(items: Vec<T>, work: impl Fn(T) -> R + Send + Sync)
     }
 }
 
-/// Lets whatever is inlined into `body`, an `#[inline(always)]` closure, use AVX2 if the processor has it.
-/// No result changes.
+/// Lets whatever is inlined into `body`, an `#[inline(always)]` closure, use AVX-512 or AVX2 if the
+/// processor has it. No result changes.
 #[inline(always)]
 pub fn vectorised<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
+    if is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512bw") {
+        #[target_feature(enable = "avx512vl,avx512bw")]
+        fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: the processor has them.
+        return unsafe { with_avx512(body) };
+    } else if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
         fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
             body()

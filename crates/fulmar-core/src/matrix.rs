@@ -15,6 +15,11 @@ pub trait Source: Send + Sync {
         None
     }
 
+    /// The bytes that the rows are stored in, roughly in order, if reading only unpacks them.
+    fn stored(&self) -> Option<&[u8]> {
+        self.contiguous()
+    }
+
     /// Hints that these rows will not be read again, so their memory can leave the process.
     fn release(&self, _rows: Range<usize>) {}
 }

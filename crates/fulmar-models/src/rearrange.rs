@@ -51,6 +51,10 @@ impl<F: Fn(usize) -> usize + Send + Sync> Source for Picked<F> {
         self.of.source.read((self.from)(row), out);
     }
 
+    fn stored(&self) -> Option<&[u8]> {
+        self.of.source.stored()
+    }
+
     fn release(&self, rows: Range<usize>) {
         let rows = rows.map(&self.from);
         if let (Some(first), Some(last)) = (rows.clone().min(), rows.max()) {

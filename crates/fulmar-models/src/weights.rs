@@ -47,6 +47,10 @@ impl Rows {
         Self { stride: bytes.len() / rows, bytes }
     }
 
+    pub fn all(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub fn release(&self, rows: &Range<usize>) {
         self.bytes.release(rows.start * self.stride..rows.end * self.stride);
     }

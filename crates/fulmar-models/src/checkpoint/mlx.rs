@@ -137,6 +137,10 @@ impl Source for Packed {
         }
     }
 
+    fn stored(&self) -> Option<&[u8]> {
+        Some(self.codes.all())
+    }
+
     fn release(&self, rows: Range<usize>) {
         [&self.codes, &self.scales, &self.biases].iter().for_each(|part| part.release(&rows));
     }

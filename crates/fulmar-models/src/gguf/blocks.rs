@@ -1,8 +1,8 @@
 //! GGUF's quantised types. One table says where each type keeps its bits, for reading and writing alike.
 
 use crate::weights::{Rows, eight_codes, mxfp4_scale};
-use fulmar_core::{Layout, Matrix, Quant, Row, Scale, Source};
-use half::f16;
+use fulmar_core::{Layout, Matrix, Quant, Row, Scale, Source, host::vectorised};
+use half::{f16, slice::HalfFloatSliceExt};
 use std::ops::Range;
 
 /// A block holds [`Quant::span`] weights. Positions are bytes from its start.
@@ -20,14 +20,15 @@ pub(crate) struct BlockType {
 /// Some of the bits of each of a block's values.
 ///
 /// The plane is a series of runs of `run` bytes. A run holds `run` consecutive values in its bytes'
-/// lowest `bits` bits, the next `run` values in the bits above those, and so on.
+/// lowest `bits` bits, the next `run` values in the bits above those, and so on. They lie `shift` bits up in
+/// the value. Eight bits are a signed byte, which differs from a code in its top bit.
 #[derive(Debug)]
 struct Plane {
     at: usize,
-    bits: usize,
-    run: usize,
-    /// The place of these bits in the value.
-    shift: u32,
+    /// These two take blocks, their size and the values. They are compiled for the plane's shape, so that
+    /// each loop becomes a few vector instructions.
+    unpack: fn(&Self, &[u8], usize, &mut [u8]),
+    pack: fn(&Self, &mut [u8], usize, &[u8]),
 }
 
 /// How a nested type stores its groups' steps.
@@ -45,18 +46,25 @@ enum Steps {
     SixBit,
 }
 
-const fn plane(at: usize, bits: usize, run: usize, shift: u32) -> Plane {
-    Plane { at, bits, run, shift }
+/// Planes of `count` values a block, lowest bits first.
+macro_rules! planes {
+    ($count:expr, [$(($at:literal, $bits:literal, $run:literal, $shift:literal)),*]) => {
+        &[$(Plane {
+            at: $at,
+            unpack: Plane::unpack_as::<$bits, $run, $shift, { $count }>,
+            pack: Plane::pack_as::<$bits, $run, $shift, { $count }>,
+        }),*]
+    };
 }
 
 macro_rules! block_types {
-    ($($name:ident = $id:literal, $scale:literal, [$($plane:tt),*], $steps:expr;)*) => {
+    ($($name:ident = $id:literal, $scale:literal, $planes:tt, $steps:expr;)*) => {
         [$(BlockType {
             id: $id,
             name: stringify!($name),
             quant: Quant::$name,
             scale: $scale,
-            codes: &[$(plane $plane),*],
+            codes: planes!(Quant::$name.span(), $planes),
             steps: $steps,
         }),*]
     };
@@ -70,12 +78,12 @@ pub(crate) static BLOCK_TYPES: [BlockType; 13] = block_types! {
     Q5_1 = 7, 0, [(8, 4, 16, 0), (4, 1, 1, 4)], Steps::None;
     Q8_0 = 8, 0, [(2, 8, 32, 0)], Steps::None;
     Q2_K = 10, 80, [(16, 2, 32, 0)], Steps::Nibbles;
-    Q3_K = 11, 108, [(32, 2, 32, 0), (0, 1, 32, 2)], Steps::Biased(&[plane(96, 4, 8, 0), plane(104, 2, 4, 4)]);
+    Q3_K = 11, 108, [(32, 2, 32, 0), (0, 1, 32, 2)], Steps::Biased(planes!(16, [(96, 4, 8, 0), (104, 2, 4, 4)]));
     Q4_K = 12, 0, [(16, 4, 32, 0)], Steps::SixBit;
     Q5_K = 13, 0, [(48, 4, 32, 0), (16, 1, 32, 4)], Steps::SixBit;
     Q6_K = 14, 208, [(0, 4, 64, 0), (128, 2, 32, 4)], Steps::Bytes(192);
     IQ4_NL = 20, 0, [(2, 4, 16, 0)], Steps::None;
-    IQ4_XS = 23, 0, [(8, 4, 16, 0)], Steps::Biased(&[plane(4, 4, 1, 0), plane(2, 2, 1, 4)]);
+    IQ4_XS = 23, 0, [(8, 4, 16, 0)], Steps::Biased(planes!(8, [(4, 4, 1, 0), (2, 2, 1, 4)]));
     MXFP4 = 39, 0, [(1, 4, 16, 0)], Steps::None;
 };
 
@@ -104,22 +112,17 @@ impl BlockType {
         if self.quant.nesting.is_some() { -1.0 } else { 1.0 }
     }
 
-    /// Q8_0 stores signed bytes, which differ from codes in their top bit.
-    fn code_flip(&self) -> u8 {
-        if self.quant == Quant::Q8_0 { 0x80 } else { 0 }
-    }
-
     fn unpack(&self, data: &[u8], out: &mut Row) {
         let (size, groups) = (self.bytes(), self.groups());
-        out.codes.fill(self.code_flip());
-        self.codes.iter().for_each(|plane| plane.unpack(data, size, &mut out.codes, self.quant.span()));
-        let half = |bytes: &[u8]| f16::from_le_bytes([bytes[0], bytes[1]]).to_f32();
-        for (scale, block) in out.scales.iter_mut().zip(data.chunks_exact(size)) {
-            let stored = &block[self.scale..];
-            *scale = if self.quant.scale == Scale::Exponent { mxfp4_scale(stored[0]) } else { half(stored) };
-        }
-        for (offset, block) in out.offsets.iter_mut().zip(data.chunks_exact(size)) {
-            *offset = self.offset_sign() * half(&block[self.scale + 2..]);
+        self.codes.iter().for_each(|plane| (plane.unpack)(plane, data, size, &mut out.codes));
+        if self.quant.scale == Scale::Exponent {
+            for (scale, block) in out.scales.iter_mut().zip(data.chunks_exact(size)) {
+                *scale = mxfp4_scale(block[self.scale]);
+            }
+        } else {
+            halves(data, size, self.scale, &mut out.scales);
+            halves(data, size, self.scale + 2, &mut out.offsets);
+            out.offsets.iter_mut().for_each(|offset| *offset *= self.offset_sign());
         }
 
         let scales: &mut [u8] = bytemuck::cast_slice_mut(&mut out.scale_steps);
@@ -129,8 +132,7 @@ impl BlockType {
             match self.steps {
                 Steps::None => {}
                 Steps::Biased(planes) => {
-                    scales.fill(0);
-                    planes.iter().for_each(|plane| plane.unpack(block, size, scales, groups));
+                    planes.iter().for_each(|plane| (plane.unpack)(plane, block, size, scales));
                     scales.iter_mut().for_each(|step| *step = step.wrapping_sub(32));
                 }
                 Steps::Bytes(at) => scales.copy_from_slice(&block[at..][..groups]),
@@ -153,13 +155,12 @@ impl BlockType {
 
     /// Writes a row of this type's layout as blocks.
     pub fn pack(&self, row: &Row, data: &mut [u8]) {
-        let (span, groups) = (self.quant.span(), self.groups());
+        let (size, groups) = (self.bytes(), self.groups());
         let scales: &[u8] = bytemuck::cast_slice(&row.scale_steps);
         let offsets: &[u8] = bytemuck::cast_slice(&row.offset_steps);
         data.fill(0);
-        for (index, block) in data.chunks_exact_mut(self.bytes()).enumerate() {
-            let (codes, flip) = (&row.codes[index * span..][..span], self.code_flip());
-            self.codes.iter().for_each(|plane| plane.pack(codes, |code| code ^ flip, block));
+        self.codes.iter().for_each(|plane| (plane.pack)(plane, data, size, &row.codes));
+        for (index, block) in data.chunks_exact_mut(size).enumerate() {
             if self.quant.scale == Scale::Exponent {
                 block[self.scale] = (Scale::Exponent.to_bits(row.scales[index]) as u8).saturating_add(1);
             } else {
@@ -175,7 +176,8 @@ impl BlockType {
             match self.steps {
                 Steps::None => {}
                 Steps::Biased(planes) => {
-                    planes.iter().for_each(|plane| plane.pack(scales, |step| step.wrapping_add(32), block));
+                    let biased = Vec::from_iter(scales.iter().map(|step| step.wrapping_add(32)));
+                    planes.iter().for_each(|plane| (plane.pack)(plane, block, size, &biased));
                 }
                 Steps::Bytes(at) => block[at..][..groups].copy_from_slice(scales),
                 Steps::Nibbles => (0..groups).for_each(|i| block[i] = scales[i] | offsets[i] << 4),
@@ -192,64 +194,68 @@ impl BlockType {
     }
 }
 
-impl Plane {
-    /// XORs this plane of each `size`-byte block into that block's `count` values.
-    fn unpack(&self, data: &[u8], size: usize, values: &mut [u8], count: usize) {
-        // With its shape known at compile time, each loop becomes a few vector instructions.
-        let unpack = match (self.bits, self.run) {
-            (1, 1) => Self::unpack_as::<1, 1>,
-            (1, 32) => Self::unpack_as::<1, 32>,
-            (2, 1) => Self::unpack_as::<2, 1>,
-            (2, 4) => Self::unpack_as::<2, 4>,
-            (2, 32) => Self::unpack_as::<2, 32>,
-            (4, 1) => Self::unpack_as::<4, 1>,
-            (4, 8) => Self::unpack_as::<4, 8>,
-            (4, 16) => Self::unpack_as::<4, 16>,
-            (4, 32) => Self::unpack_as::<4, 32>,
-            (4, 64) => Self::unpack_as::<4, 64>,
-            (8, 32) => Self::unpack_as::<8, 32>,
-            shape => unreachable!("no type has a plane of {shape:?}"),
-        };
-        unpack(self, data, size, values, count);
+/// Widens the half at `at` in each block of `size` bytes.
+fn halves(data: &[u8], size: usize, at: usize, out: &mut [f32]) {
+    const RUN: usize = 64;
+    for (run, out) in out.chunks_mut(RUN).enumerate() {
+        let mut halves = [f16::ZERO; RUN];
+        for (index, half) in (run * RUN..).zip(&mut halves[..out.len()]) {
+            *half = f16::from_le_bytes(*data[index * size + at..].first_chunk().expect("it is in the block"));
+        }
+        halves[..out.len()].convert_to_f32_slice(out);
     }
+}
 
-    fn unpack_as<const BITS: usize, const RUN: usize>(
+impl Plane {
+    /// The lowest plane overwrites the values, and the others add their bits.
+    fn unpack_as<const BITS: usize, const RUN: usize, const SHIFT: usize, const COUNT: usize>(
         &self,
         data: &[u8],
         size: usize,
         values: &mut [u8],
-        count: usize,
     ) {
-        let shift = self.shift;
-        for (block, values) in data.chunks_exact(size).zip(values.chunks_exact_mut(count)) {
-            let runs = block[self.at..].as_chunks::<RUN>().0;
-            for (run, values) in runs.iter().zip(values.chunks_exact_mut(RUN * 8 / BITS)) {
-                if (BITS, RUN) == (1, 1) {
-                    let word = u64::from_le_bytes(eight_codes(&[run[0]])) << shift;
-                    let before = u64::from_le_bytes(values.try_into().expect("a byte has eight bits"));
-                    values.copy_from_slice(&(before ^ word).to_le_bytes());
-                    continue;
-                }
-                for (field, values) in values.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
-                    for (value, byte) in values.iter_mut().zip(run) {
-                        *value ^= (byte >> (field * BITS) & u8::MAX >> (8 - BITS)) << shift;
+        let (at, flip) = (self.at, if BITS == 8 { 0x80 } else { 0 });
+        vectorised(
+            #[inline(always)]
+            move || {
+                for (index, values) in values.as_chunks_mut::<COUNT>().0.iter_mut().enumerate() {
+                    let runs = data[index * size + at..][..COUNT * BITS / 8].as_chunks::<RUN>().0;
+                    if (BITS, RUN) == (1, 1) {
+                        for (run, values) in runs.iter().zip(values.as_chunks_mut().0) {
+                            let word = u64::from_le_bytes(eight_codes(run)) << SHIFT;
+                            *values = (u64::from_le_bytes(*values) | word).to_le_bytes();
+                        }
+                        continue;
+                    }
+                    for (part, values) in values.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
+                        let (run, field) = (runs[part / (8 / BITS)], part % (8 / BITS));
+                        let mut sums = if SHIFT == 0 { [flip; RUN] } else { *values };
+                        for i in 0..RUN {
+                            sums[i] ^= (run[i] >> (field * BITS) & u8::MAX >> (8 - BITS)) << SHIFT;
+                        }
+                        *values = sums;
                     }
                 }
-            }
-        }
+            },
+        );
     }
 
-    /// ORs this plane of one block's `stored` values into the block.
-    fn pack(&self, values: &[u8], stored: impl Fn(u8) -> u8, block: &mut [u8]) {
-        let Self { at, bits, run, shift } = *self;
-        if (bits, shift) == (8, 0) {
-            return block[at..].iter_mut().zip(values).for_each(|(byte, &value)| *byte = stored(value));
-        }
-        for (bytes, values) in block[at..].chunks_mut(run).zip(values.chunks(run * 8 / bits)) {
-            for (field, values) in values.chunks(run).enumerate() {
-                for (byte, &value) in bytes.iter_mut().zip(values) {
-                    *byte |= (stored(value) >> shift & u8::MAX >> (8 - bits)) << (field * bits);
+    fn pack_as<const BITS: usize, const RUN: usize, const SHIFT: usize, const COUNT: usize>(
+        &self,
+        data: &mut [u8],
+        size: usize,
+        values: &[u8],
+    ) {
+        for (index, values) in values.as_chunks::<COUNT>().0.iter().enumerate() {
+            let runs = data[index * size + self.at..][..COUNT * BITS / 8].as_chunks_mut::<RUN>().0;
+            for (run, fields) in runs.iter_mut().zip(values.as_chunks::<RUN>().0.chunks_exact(8 / BITS)) {
+                let mut bytes = [if BITS == 8 { 0x80 } else { 0 }; RUN];
+                for (field, values) in fields.iter().enumerate() {
+                    for i in 0..RUN {
+                        bytes[i] ^= (values[i] >> SHIFT & u8::MAX >> (8 - BITS)) << (field * BITS);
+                    }
                 }
+                *run = bytes;
             }
         }
     }
@@ -263,6 +269,10 @@ struct Blocks {
 impl Source for Blocks {
     fn read(&self, row: usize, out: &mut Row) {
         self.kind.unpack(&self.stored[row], out);
+    }
+
+    fn stored(&self) -> Option<&[u8]> {
+        Some(self.stored.all())
     }
 
     fn release(&self, rows: Range<usize>) {

@@ -6,11 +6,20 @@
 
 use super::{byte, extreme, inverse, largest, nearest};
 use fulmar_core::{Code, Nesting, Quant, Row, host::vectorised};
-use std::array;
 
 /// Grids that a search tries. They run side by side in vector lanes, so a search is one pass.
 const TRIES: usize = 16;
 type Tries = [f32; TRIES];
+
+/// Unlike `array::from_fn`, it is always inlined, and so gets the caller's vector instructions.
+#[inline(always)]
+fn each_try(value: impl Fn(usize) -> f32) -> Tries {
+    let mut values = [0.0; TRIES];
+    for (i, out) in values.iter_mut().enumerate() {
+        *out = value(i);
+    }
+    values
+}
 
 #[inline(always)]
 pub(super) fn encode(quant: Quant, weights: &[f32], out: &mut Row) {
@@ -69,6 +78,12 @@ struct Grid {
     offset: f32,
 }
 
+/// One for each try.
+struct Grids {
+    scales: Tries,
+    offsets: Tries,
+}
+
 /// The grids that one block of a nested layout can give to its groups: whole multiples of `unit`.
 struct Steps {
     unit: Grid,
@@ -92,21 +107,20 @@ impl Steps {
         let around = |value: f32, unit: f32, index: usize, count: usize| {
             nearest(value * inverse(unit) + index as f32 - (count - 1) as f32 / 2.0, self.low, self.high)
         };
-        let steps: [(f32, f32); TRIES] = if self.unit.offset == 0.0 {
-            array::from_fn(|i| (around(ideal.scale, self.unit.scale, i, TRIES), 0.0))
+        let (scales, offsets) = if self.unit.offset == 0.0 {
+            (each_try(|i| around(ideal.scale, self.unit.scale, i, TRIES)), [0.0; TRIES])
         } else {
-            array::from_fn(|i| {
-                (
-                    around(ideal.scale, self.unit.scale, i / 4, 4),
-                    around(ideal.offset, self.unit.offset, i % 4, 4),
-                )
-            })
+            (
+                each_try(|i| around(ideal.scale, self.unit.scale, i / 4, 4)),
+                each_try(|i| around(ideal.offset, self.unit.offset, i % 4, 4)),
+            )
         };
-        let grids = steps.map(|(scale, offset)| Grid {
-            scale: scale * self.unit.scale,
-            offset: offset * self.unit.offset,
-        });
-        steps[group.round(&grids).best(&grids)]
+        let grids = Grids {
+            scales: each_try(|i| scales[i] * self.unit.scale),
+            offsets: each_try(|i| offsets[i] * self.unit.offset),
+        };
+        let best = group.round::<true>(&grids).best(&grids);
+        (scales[best], offsets[best])
     }
 }
 
@@ -132,10 +146,9 @@ impl Group<'_> {
     #[inline(always)]
     fn search_symmetric(&self) -> Grid {
         let (extreme, spacing) = (extreme(self.weights), 0.125 - self.low / 128.0);
-        let grid = |i| Grid { scale: extreme / (self.low - 1.0 + i as f32 * spacing), offset: 0.0 };
-        let sums = self.round(&array::from_fn(grid));
-        let fitted = array::from_fn(|i| sums.fit_scale(i));
-        fitted[sums.best(&fitted)]
+        let (scales, offsets) = (each_try(|i| extreme / (self.low - 1.0 + i as f32 * spacing)), [0.0; TRIES]);
+        let sums = self.round::<false>(&Grids { scales, offsets });
+        sums.best_of(&Grids { scales: each_try(|i| sums.fit_scale(i).scale), offsets })
     }
 
     /// Lets each end of the weights' range overhang the codes, or fall short, by part of a step.
@@ -144,29 +157,34 @@ impl Group<'_> {
         const OVERHANGS: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
         let lowest = self.weights.iter().fold(0.0, |lowest, &x| if x < lowest { x } else { lowest });
         let highest = self.weights.iter().fold(lowest, |highest, &x| if x > highest { x } else { highest });
-        let sums = self.round(&array::from_fn(|i| {
-            let (below, above) = (OVERHANGS[i / 4], OVERHANGS[i % 4]);
-            let scale = (highest - lowest) / (self.high + below + above);
-            Grid { scale, offset: lowest + below * scale }
-        }));
-        let fitted = array::from_fn(|i| sums.fit_both(i));
-        fitted[sums.best(&fitted)]
+        let scales = each_try(|i| (highest - lowest) / (self.high + OVERHANGS[i / 4] + OVERHANGS[i % 4]));
+        let sums = self
+            .round::<true>(&Grids { scales, offsets: each_try(|i| lowest + OVERHANGS[i / 4] * scales[i]) });
+        sums.best_of(&Grids {
+            scales: each_try(|i| sums.fit_both(i).scale),
+            offsets: each_try(|i| sums.fit_both(i).offset),
+        })
     }
 
+    /// Without `OFFSETS`, the sums that only offsets need stay zero.
     #[inline(always)]
-    fn round(&self, grids: &[Grid; TRIES]) -> Sums {
-        let (inverses, offsets) = (grids.map(|grid| inverse(grid.scale)), grids.map(|grid| grid.offset));
+    fn round<const OFFSETS: bool>(&self, grids: &Grids) -> Sums {
+        let inverses = each_try(|i| inverse(grids.scales[i]));
         // Errors in large weights harm a model more than equal errors in small ones.
         let emphasis = 2.5 * inverse(largest(self.weights));
         let mut sums = Sums::default();
         for &weight in self.weights {
             let importance = 1.0 + weight.abs() * emphasis;
-            sums.one += importance;
-            sums.weight += importance * weight;
-            for i in 0..TRIES {
-                let code = nearest((weight - offsets[i]) * inverses[i], self.low, self.high);
+            if OFFSETS {
+                sums.one += importance;
+                sums.weight += importance * weight;
+            }
+            for (i, (offset, inverse)) in grids.offsets.iter().zip(inverses).enumerate() {
+                let code = nearest((weight - offset) * inverse, self.low, self.high);
                 let counted = importance * code;
-                sums.code[i] += counted;
+                if OFFSETS {
+                    sums.code[i] += counted;
+                }
                 sums.code_squared[i] += counted * code;
                 sums.code_by_weight[i] += counted * weight;
             }
@@ -193,15 +211,26 @@ impl Sums {
 
     /// The try whose codes, on its grid here, have the least weighted squared error.
     #[inline(always)]
-    fn best(&self, grids: &[Grid; TRIES]) -> usize {
+    fn best(&self, grids: &Grids) -> usize {
         // A term that is the same for every try is left out.
-        let errors: Tries = array::from_fn(|i| {
-            let Grid { scale, offset } = grids[i];
+        let errors = each_try(|i| {
+            let (scale, offset) = (grids.scales[i], grids.offsets[i]);
             scale * (scale * self.code_squared[i] + 2.0 * (offset * self.code[i] - self.code_by_weight[i]))
                 + offset * (offset * self.one - 2.0 * self.weight)
         });
-        let least =
-            errors.into_iter().fold(f32::INFINITY, |least, error| if error < least { error } else { least });
-        errors.iter().position(|&error| error == least).unwrap_or(0)
+        // Unlike floats, integers in the same order have minima that vectorise.
+        let key = |error: f32| {
+            let bits = if error.is_nan() { i32::MAX } else { (error + 0.0).to_bits() as i32 };
+            bits ^ (bits >> 31 & i32::MAX)
+        };
+        let least = errors.iter().fold(i32::MAX, |least, &error| least.min(key(error)));
+        let place = |(&error, i): (&f32, u32)| if key(error) == least { i } else { u32::MAX };
+        errors.iter().zip(0..).map(place).fold(u32::MAX, u32::min) as usize
+    }
+
+    #[inline(always)]
+    fn best_of(&self, grids: &Grids) -> Grid {
+        let best = self.best(grids);
+        Grid { scale: grids.scales[best], offset: grids.offsets[best] }
     }
 }

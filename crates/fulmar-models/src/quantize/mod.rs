@@ -62,7 +62,11 @@ fn largest(values: &[f32]) -> f32 {
 #[inline(always)]
 fn extreme(values: &[f32]) -> f32 {
     let largest = largest(values);
-    values.iter().rfold(0.0, |found, &value| if value.abs() == largest { value } else { found })
+    // The least of these has the first one's sign in its lowest bit.
+    let key = |(value, at): (&f32, u32)| {
+        if value.abs() == largest { 2 * at + (value.to_bits() >> 31) } else { u32::MAX }
+    };
+    f32::from_bits(largest.to_bits() | values.iter().zip(0..).map(key).fold(u32::MAX, u32::min) << 31)
 }
 
 /// `1 / scale`, or 0 when that is not finite.
