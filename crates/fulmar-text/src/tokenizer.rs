@@ -33,6 +33,16 @@ struct Parts {
 
 impl Tokenizer {
     pub fn new(source: &TokenizerSource) -> Result<Self, TextError> {
+        Self::load(source, false)
+    }
+
+    /// The same tokenizer, ready sooner for a few short texts. More text builds the rest of its tables, and
+    /// only then is damage to those reported.
+    pub fn deferred(source: &TokenizerSource) -> Result<Self, TextError> {
+        Self::load(source, true)
+    }
+
+    fn load(source: &TokenizerSource, defer: bool) -> Result<Self, TextError> {
         let vocabulary = Vocabulary::read(source)?;
         let mut bytes = Vec::new();
         let ends = (vocabulary.tokens.iter())
@@ -48,13 +58,13 @@ impl Tokenizer {
             kinds: vocabulary.tokens.iter().map(|token| token.kind).collect(),
             controls: Splitter::new(&vocabulary.tokens, Kind::Control)?,
             added: Splitter::new(&vocabulary.tokens, Kind::Added)?,
-            encoder: Encoder::new(&vocabulary)?,
             end_tokens: vocabulary.end_tokens(),
             adds_space: vocabulary.adds_space,
             named: vocabulary.named_spellings(),
             template: compile(&vocabulary.template).unwrap_or(Err(TextError::NoTemplate)),
             tool_template: compile(&vocabulary.tool_template),
-            prefix: vocabulary.prefix,
+            prefix: vocabulary.prefix.clone(),
+            encoder: Encoder::new(vocabulary, defer)?,
         })))
     }
 

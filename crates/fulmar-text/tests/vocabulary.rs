@@ -72,6 +72,34 @@ fn only_the_opening_text_gets_a_space() {
 }
 
 #[test]
+fn a_deferred_tokenizer_gives_the_same_ids_before_and_after_it_builds_its_tables() {
+    let mut file = byte_vocabulary();
+    file.tokens.extend(["ab", "Ġab", "Ã©", "Ã©a", "ba", "bab"].map(String::from));
+    file.token_types.resize(file.tokens.len(), 1);
+    file.merges = ["a b", "Ġ ab", "Ã ©", "Ã© a", "b a"].map(String::from).into();
+    // Qwen's normaliser joins the accent to its letter, and Llama 3 takes `bab` whole.
+    let byte_level =
+        |pre: &str| TokenizerSource::Gguf(GgufVocabulary { pre: Some(pre.into()), ..file.clone() });
+    for source in [TokenizerSource::Hub(hub(&tokenizer_json())), byte_level("qwen2"), byte_level("llama-bpe")]
+    {
+        let (whole, deferred) = (Tokenizer::new(&source).unwrap(), Tokenizer::deferred(&source).unwrap());
+        let texts = ["ab ab a", "bab", "e\u{301}a éa<x>b", "<s> s>", "🐦", &"ab ".repeat(2000), "b ab"];
+        for text in texts {
+            assert_eq!(deferred.encode(text).unwrap(), whole.encode(text).unwrap(), "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_deferred_tokenizer_reports_a_bad_merge_once_it_builds_its_tables() {
+    let file = GgufVocabulary { merges: vec!["x y".into()], ..byte_vocabulary() };
+    let deferred = Tokenizer::deferred(&TokenizerSource::Gguf(file.clone())).unwrap();
+    assert_eq!(deferred.encode("a").unwrap(), [97]);
+    let error = deferred.encode(&"a".repeat(5000)).unwrap_err();
+    assert_eq!(error.to_string(), refusal(TokenizerSource::Gguf(file)));
+}
+
+#[test]
 fn there_is_never_a_second_bos() {
     let tokenizer = load(TokenizerSource::Hub(hub(&tokenizer_json())));
     assert_eq!(tokenizer.encode_chat(&Chat::new(vec![Message::user("ab")])).unwrap(), [1, 7, 2]);

@@ -7,6 +7,7 @@ mod export;
 mod gguf;
 mod hub;
 mod pre;
+mod ranked;
 mod scored;
 mod sentencepiece;
 mod splitter;
