@@ -2,6 +2,7 @@
 
 Prompt ids must be equal. Greedy tokens must be equal up to the first near-tie: a position where
 transformers itself gives Fulmar's token a logit within --tie of its best. Exits with 1 otherwise.
+--logprobs also measures how far the five best log-probabilities at each position are from transformers'.
 
     cargo build --release
     python scripts/compare_transformers.py --device cpu --device vulkan
@@ -18,6 +19,8 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from serving import launch, whole
 
 PROMPTS = [
     "Hi",
@@ -37,15 +40,36 @@ def run(options: argparse.Namespace, device: str, prompt: str) -> Any:
     )
 
 
-def judge(model: Any, prompt: list[int], reply: list[int], tie: float) -> tuple[bool, str]:
-    """One pass over the reply gives the token that transformers would choose at each position."""
+def follow(model: Any, prompt: list[int], reply: list[int]) -> Any:
+    """One pass over the reply gives transformers' logits at each position."""
     with torch.inference_mode():
-        logits = model(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :]
+        return model(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :]
+
+
+def judge(logits: Any, reply: list[int], tie: float) -> tuple[bool, str]:
     gaps = (logits.max(dim=1).values - logits[range(len(reply)), reply]).tolist()
     for position, gap in enumerate(gaps):
         if gap > 0:
             return gap <= tie, f"{position} of {len(reply)} tokens equal, then a logit gap of {gap:.3f}"
     return True, f"all {len(reply)} tokens equal"
+
+
+def logprob_errors(options: argparse.Namespace, device: str, logits: dict[str, Any]) -> str:
+    """The server gives each prompt the same reply as `run` did, with its log-probabilities."""
+    request = {"temperature": 0, "repetition_penalty": 1, "max_tokens": options.tokens}
+    request |= {"logprobs": True, "top_logprobs": 5}
+    errors = []
+    with launch(str(options.fulmar), "serve", options.model, "--port", "0", "--device", device) as server:
+        for prompt, expected in logits.items():
+            (choice,) = whole(server.url, {**request, "messages": [{"role": "user", "content": prompt}]})[
+                "choices"
+            ]
+            best = [
+                [top["logprob"] for top in token["top_logprobs"]] for token in choice["logprobs"]["content"]
+            ]
+            errors.append(torch.tensor(best) - expected[: len(best)].log_softmax(dim=1).topk(5).values)
+    sizes = torch.cat(errors).abs()
+    return f"log-probabilities differ by {sizes.mean():.4f} on average, {sizes.median():.4f} in the median"
 
 
 def main() -> int:
@@ -56,6 +80,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=64, help="the longest reply")
     parser.add_argument("--prompts", type=int, default=len(PROMPTS), help="use only the first few")
     parser.add_argument("--tie", type=float, default=0.1, help="the largest logit gap of a near-tie")
+    parser.add_argument("--logprobs", action="store_true", help="also measure their error")
     options = parser.parse_args()
 
     # AutoTokenizer may replace the pre-tokenizer that tokenizer.json names with its own class's.
@@ -63,12 +88,14 @@ def main() -> int:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     failures = 0
     for device in options.device or ["cpu"]:
+        logits = {}
         for prompt in PROMPTS[: options.prompts]:
             chat = [{"role": "user", "content": prompt}]
             expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
             result = run(options, device, prompt)
             if result["prompt_token_ids"] == expected:
-                passed, verdict = judge(model, expected, result["token_ids"], options.tie)
+                logits[prompt] = follow(model, expected, result["token_ids"])
+                passed, verdict = judge(logits[prompt], result["token_ids"], options.tie)
             else:
                 passed, verdict = False, f"prompt ids {result['prompt_token_ids']} are not {expected}"
             failures += not passed
@@ -76,6 +103,8 @@ def main() -> int:
                 f"{'ok' if passed else 'FAILED':6} {result['device']}  {prompt[:30]!r:34} {verdict}",
                 flush=True,
             )
+        if options.logprobs and logits:
+            print(logprob_errors(options, device, logits), flush=True)
     return 1 if failures else 0
 
 

@@ -85,12 +85,16 @@ pub struct LoadOptions {
     pub poison: bool,
     /// What the tuner found, in place of the back end's defaults.
     pub choices: Choices,
+    /// Asks for the first step soon, even if that delays the second. It changes no result.
+    pub defer: bool,
 }
 
 /// How cached keys and values are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum CacheFormat {
+    /// The 16-bit floats that suit the device: bf16 where its kernels multiply in bf16, else f16.
     #[default]
+    Auto,
     Bf16,
     /// Signed bytes, with an `f32` scale per token and head.
     Q8,
@@ -172,7 +176,8 @@ impl DeviceError {
 
 impl LoadOptions {
     pub fn new(context: usize) -> Self {
-        Self { context, cache: CacheFormat::default(), memory: None, poison: false, choices: Choices::new() }
+        let (cache, choices) = (CacheFormat::default(), Choices::new());
+        Self { context, cache, memory: None, poison: false, choices, defer: false }
     }
 }
 
@@ -180,7 +185,7 @@ impl CacheFormat {
     /// Bytes for one key, or one value, of `size` elements.
     pub fn head_bytes(self, size: usize) -> usize {
         match self {
-            Self::Bf16 => 2 * size,
+            Self::Auto | Self::Bf16 => 2 * size,
             Self::Q8 | Self::Fp8 => size + 4,
         }
     }

@@ -7,12 +7,12 @@ pub mod dense;
 pub mod paged;
 
 use crate::{
-    cache::{Fp8, HeadPage, MAX_SIZE, Q8},
+    cache::{F16, Format, Fp8, HeadPage, MAX_SIZE, Q8},
     input::pack_pairs,
     simd::{LANES, Simd},
     tile::{self, Product, Start, Word},
 };
-use fulmar_core::{CacheFormat, PAGE};
+use fulmar_core::PAGE;
 use std::ops::Range;
 
 /// Queries in a block. With their scores and a page they fit in the first-level cache.
@@ -48,9 +48,10 @@ impl Flash<'_> {
     /// Writes a partial result for each query.
     pub fn run<S: Simd>(&self, s: S, partials: &mut [f32], scratch: &mut [f32]) {
         match self.layout.format {
-            CacheFormat::Bf16 => self.sweep::<S, tile::Bf16>(s, partials, scratch),
-            CacheFormat::Q8 => self.sweep::<S, Q8>(s, partials, scratch),
-            CacheFormat::Fp8 => self.sweep::<S, Fp8>(s, partials, scratch),
+            Format::F16 => self.sweep::<S, F16>(s, partials, scratch),
+            Format::Bf16 => self.sweep::<S, tile::Bf16>(s, partials, scratch),
+            Format::Q8 => self.sweep::<S, Q8>(s, partials, scratch),
+            Format::Fp8 => self.sweep::<S, Fp8>(s, partials, scratch),
         }
     }
 

@@ -70,7 +70,7 @@ impl<S: Simd> Executor for Run<S> {
                     && layer.op.pool == copy.pool
                     && layer.op.source.is_none()
                 {
-                    layer.turn(copy, &mut self.cache[copy.pool]);
+                    layer.turn(self.s, copy, &mut self.cache[copy.pool]);
                 }
             }
         }
@@ -126,7 +126,7 @@ impl<S: Simd> Run<S> {
         options: &LoadOptions,
         progress: Progress,
     ) -> Result<Self, DeviceError> {
-        let (model, cache, slots) = Model::load::<S>(plan, options, (&pool, &device), progress)?;
+        let (model, cache, slots) = Model::load(s, plan, options, (&pool, &device), progress)?;
         let (poison, scratch) = (options.poison, Scratch::default());
         Ok(Self {
             s,

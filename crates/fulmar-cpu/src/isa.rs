@@ -1,5 +1,6 @@
 //! The choice of instruction set.
 
+use fulmar_core::{Layout, Op, Plan};
 use std::{fmt, str::FromStr};
 
 /// A set of kernels.
@@ -49,6 +50,14 @@ impl Isa {
     /// Those that this processor has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
         Self::ALL.into_iter().filter(|isa| with_simd!(isa, |_| ()).is_some())
+    }
+
+    /// A router turns the smallest error before it into other experts, so a mixture whose experts were
+    /// not quantised does without products that round to bf16.
+    pub(crate) fn for_plan(self, plan: &Plan) -> Self {
+        let exact =
+            |op: &Op| matches!(op, Op::Experts(all) if matches!(all.up.weights.layout, Layout::Float(_)));
+        if self == Self::Avx512Bf16 && plan.ops.iter().any(exact) { Self::Avx512 } else { self }
     }
 }
 

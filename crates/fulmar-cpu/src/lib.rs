@@ -66,12 +66,16 @@ impl Cpu {
     pub fn with_isa(self, isa: Isa) -> Self {
         Self { isa: isa.to_string().parse(), ..self }
     }
+
+    fn isa(&self) -> Result<Isa, DeviceError> {
+        self.isa.clone().map_err(DeviceError::Unusable)
+    }
 }
 
-/// Evaluates `body` with the device's instruction set, or returns why that is unusable.
+/// Evaluates `body` with an instruction set that was detected.
 macro_rules! dispatch {
-    ($cpu:expr, |$s:ident| $body:expr) => {
-        with_simd!($cpu.isa.clone().map_err(DeviceError::Unusable)?, |$s| $body).expect("it was detected")
+    ($isa:expr, |$s:ident| $body:expr) => {
+        with_simd!($isa, |$s| $body).expect("it was detected")
     };
 }
 
@@ -89,7 +93,7 @@ impl Device for Cpu {
         progress: Progress,
     ) -> Result<Box<dyn Executor>, DeviceError> {
         let host = (self.pool.clone(), self.info());
-        dispatch!(self, |s| Run::load(s, host, plan, options, progress)
+        dispatch!(self.isa()?.for_plan(plan), |s| Run::load(s, host, plan, options, progress)
             .and_then(|run| run.with_choices(plan, &options.choices))
             .map(|run| Box::new(run) as Box<dyn Executor>))
     }
@@ -99,12 +103,12 @@ impl Device for Cpu {
     }
 
     fn bandwidth(&self) -> Result<f64, DeviceError> {
-        dispatch!(self, |s| bandwidth(s, &self.pool, self.threads))
+        dispatch!(self.isa()?, |s| bandwidth(s, &self.pool, self.threads))
     }
 
     fn attention(&self, inputs: &Inputs) -> Result<Vec<f32>, AttentionError> {
         inputs.validate()?;
-        Ok(dispatch!(self, |s| attention::dense::attention(s, &self.pool, inputs)))
+        Ok(dispatch!(self.isa()?, |s| attention::dense::attention(s, &self.pool, inputs)))
     }
 }
 

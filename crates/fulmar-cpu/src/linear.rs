@@ -217,13 +217,14 @@ impl<S: Simd> Products<'_, S> {
         });
     }
 
-    /// An input for each of the linears, encoded once for those that agree.
+    /// Readies the linears, and gives each an input, encoded once for those that agree.
     fn encode(&mut self, x: Activations, linears: &[Linear]) -> Vec<Input<'_>> {
         if self.encoded.len() < linears.len() {
             self.encoded.resize_with(linears.len(), Buffer::default);
         }
         let mut inputs: Vec<Input> = Vec::with_capacity(linears.len());
         for (linear, buffer) in linears.iter().zip(self.encoded.iter_mut()) {
+            linear.weights.prepare(self.s, self.pool, x.rows());
             let encoding = linear.weights.encoding::<S>();
             let known = inputs.iter().find(|input| input.encoding == encoding).copied();
             inputs.push(known.unwrap_or_else(|| x.encode(self.s, self.pool, encoding, buffer)));

@@ -2,7 +2,7 @@
 
 use crate::{
     attention::paged::Layer,
-    cache::{HeadPage, Pages},
+    cache::{Format, HeadPage, Pages},
     delta,
     draft::Memory,
     experts::{self, Mixture},
@@ -64,6 +64,7 @@ pub struct Model {
 impl Model {
     /// Also returns the empty pools of cache pages, and the slots of recurrent state.
     pub fn load<S: Simd>(
+        s: S,
         plan: &Plan,
         options: &LoadOptions,
         (pool, device): (&Pool, &DeviceInfo),
@@ -77,7 +78,7 @@ impl Model {
 
         let (mut done, total) = (0, plan.products().map(Matrix::bytes).sum());
         let mut load = |linear: &fulmar_core::Linear| {
-            let weights = Weights::load::<S>(&linear.weights, pool)?;
+            let weights = Weights::load(s, &linear.weights, pool, options.defer)?;
             done += linear.weights.bytes();
             // Padded experts are larger than the plan's.
             progress(done.min(total), total);
@@ -93,7 +94,7 @@ impl Model {
                     parts: parts.iter().map(&mut load).collect::<Result<_, _>>()?,
                 },
                 Planned::Attend(op) => {
-                    let layout = HeadPage { format: options.cache, size: op.heads.size };
+                    let layout = HeadPage { format: Format::of::<S>(options.cache), size: op.heads.size };
                     let words = &mut pools[op.pool].words;
                     let offset = match op.source.map(|source| &ops[source]) {
                         Some(Op::Attend(source)) => source.offset,

@@ -73,6 +73,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn widen_i8(self, bytes: [u8; LANES]) -> Self::Vector;
     fn widen_bf16(self, values: [u16; LANES]) -> Self::Vector;
     fn widen_f16(self, values: [u16; LANES]) -> Self::Vector;
+    /// Rounds to nearest, with ties to even.
+    fn narrow_f16(self, a: Self::Vector) -> [u16; LANES];
 
     /// Adds to each lane of `sums` the products of its four bytes of `weights` and of `inputs`, which
     /// are signed. A chain of calls starts from [`Self::begin_dot`] and ends in [`Self::end_dot`].

@@ -5,6 +5,7 @@ mod floats;
 mod integers;
 mod packing;
 mod panels;
+mod repack;
 
 use crate::{
     input::{Encoding, Input},
@@ -14,7 +15,7 @@ use crate::{
 use floats::Floats;
 use fulmar_core::{DeviceError, Matrix, Phase};
 use packing::{Format, Integers};
-use std::ops::Range;
+use std::{hint::black_box, ops::Range};
 
 /// Floats of scratch that [`Weights::multiply`] needs.
 pub const SCRATCH: usize = panels::PANEL * crate::input::DEPTH;
@@ -36,7 +37,7 @@ pub struct Weights {
 
 enum Form {
     Floats(Floats),
-    Integers(Integers),
+    Integers(Box<Integers>),
 }
 
 /// A rectangle of a product's results.
@@ -56,12 +57,20 @@ impl Weights {
         Format::of(matrix.layout).map_or(matrix.bytes(), |format| format.bytes(matrix) as u64)
     }
 
-    pub fn load<S: Simd>(matrix: &Matrix, pool: &Pool) -> Result<Self, DeviceError> {
+    /// With `defer`, packing waits for [`Self::prepare`].
+    pub fn load<S: Simd>(s: S, matrix: &Matrix, pool: &Pool, defer: bool) -> Result<Self, DeviceError> {
         let form = match Format::of(matrix.layout) {
-            Some(format) => Form::Integers(Integers::pack::<S>(matrix, format, pool)?),
+            Some(format) => Form::Integers(Box::new(Integers::load(s, matrix, format, pool, defer)?)),
             None => Form::Floats(Floats::load(matrix, pool)?),
         };
         Ok(Self { rows: matrix.rows, cols: matrix.cols, form })
+    }
+
+    /// Announces a product with this many rows.
+    pub fn prepare<S: Simd>(&self, s: S, pool: &Pool, rows: usize) {
+        if let Form::Integers(integers) = &self.form {
+            integers.prepare(s, pool, rows > self.patch(Phase::Decode).0);
+        }
     }
 
     pub fn encoding<S: Simd>(&self) -> Encoding {
@@ -85,9 +94,19 @@ impl Weights {
         assert!(patch.feature < self.rows && patch.width.is_multiple_of(self.patch(phase).1));
         match &self.form {
             Form::Floats(floats) => floats.multiply(s, phase, input, patch, scratch),
-            Form::Integers(integers) => integers.multiply(s, self.rows, input, patch),
+            Form::Integers(integers) => integers.multiply(s, input, patch),
         }
     }
+}
+
+/// Reading a mapped file at load keeps the wait under the progress bar, and out of the first token.
+fn page_in(bytes: &[u8], pool: &Pool) {
+    const PIECE: usize = 1 << 18;
+    // Linux maps this much around a fault. Elsewhere reading ahead does the slow part.
+    const AROUND: usize = 1 << 16;
+    pool.run(bytes.len().div_ceil(PIECE), &|task, _| {
+        black_box(bytes[task * PIECE..].iter().take(PIECE).step_by(AROUND).fold(0, |all, byte| all ^ byte));
+    });
 }
 
 /// Runs `each` on runs of `batch` rows in parallel, and releases the source's rows soon after.
@@ -108,6 +127,10 @@ mod tests {
     use super::*;
     use crate::{Isa, input::Activations, isa::with_simd, memory::Buffer};
     use fulmar_core::{Code, Float, Layout, Quant, Row, Source, random::Random};
+    use std::sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    };
 
     const COLS: usize = 256;
     /// Enough for a tile of rows, and one left over.
@@ -123,10 +146,28 @@ mod tests {
         }
     }
 
+    /// Counts the rows that are read from what passes for a file.
+    struct Stored(Matrix, Arc<AtomicUsize>);
+
+    impl Source for Stored {
+        fn read(&self, row: usize, out: &mut Row) {
+            self.1.fetch_add(1, Relaxed);
+            self.0.source.read(row, out);
+        }
+
+        fn stored(&self) -> Option<&[u8]> {
+            Some(&[])
+        }
+    }
+
     /// These rows of the first patch, whose width comes second.
     fn product<S: Simd>(s: S, matrix: &Matrix, values: &[f32], rows: Range<usize>) -> (Vec<f32>, usize) {
+        multiply(s, &Weights::load(s, matrix, &Pool::new(1), false).unwrap(), values, rows)
+    }
+
+    fn multiply<S: Simd>(s: S, weights: &Weights, values: &[f32], rows: Range<usize>) -> (Vec<f32>, usize) {
         let (pool, mut buffer) = (Pool::new(1), Buffer::default());
-        let weights = Weights::load::<S>(matrix, &pool).unwrap();
+        weights.prepare(s, &pool, rows.len());
         let input =
             Activations::new(values, COLS, None).encode(s, &pool, weights.encoding::<S>(), &mut buffer);
         let width = weights.patch(Phase::Prefill).1;
@@ -150,6 +191,27 @@ mod tests {
             let all = of(0..20);
             for count in 1..=9 {
                 assert_eq!(of(3..3 + count), all[3 * ALIGN..][..count * ALIGN], "{isa}, {count} rows");
+            }
+        }
+    }
+
+    #[test]
+    fn deferred_weights_give_the_same_bits_and_are_packed_by_their_second_product() {
+        let mut random = Random::new(1);
+        let values = random.vector(ROWS * COLS, -1.0, 1.0);
+        for quant in [Quant::Q8_0, Quant::Q2_K, Quant::Q4_K, Quant::Q6_K, Quant::MXFP4, Quant::GF4] {
+            let plain = random.matrix(ALIGN, COLS, Layout::Quant(quant), 1.0);
+            for isa in Isa::available() {
+                let reads = Arc::new(AtomicUsize::new(0));
+                let matrix = Matrix::new(ALIGN, COLS, plain.layout, Stored(plain.clone(), reads.clone()));
+                with_simd!(isa, |s| {
+                    let expected = product(s, &plain, &values, 0..ROWS);
+                    let weights = Weights::load(s, &matrix, &Pool::new(1), true).unwrap();
+                    for read in [packing::STRIP, ALIGN, 0] {
+                        assert_eq!(multiply(s, &weights, &values, 0..ROWS), expected, "{isa} {quant:?}");
+                        assert_eq!(reads.swap(0, Relaxed), read);
+                    }
+                });
             }
         }
     }

@@ -1,17 +1,17 @@
 //! The conformance suite on every instruction set that this processor has, and the memory limits.
 
 use fulmar_core::{
-    Attend, Device, DeviceError, Float, Heads, Layout, LoadOptions, Norm, Op, Phase, Plan, Pool, Rope,
-    Segment, Step, Token, check, random::Random,
+    Attend, CacheFormat, Device, DeviceError, DeviceInfo, Executor, Float, Heads, Layout, LoadOptions, Norm,
+    Op, Phase, Plan, Pool, Progress, Rope, Segment, Step, Token, check, random::Random,
 };
 use fulmar_cpu::{Cpu, Isa};
 
-fn conforms(group: &str) {
+fn conforms<D: Device>(group: &str, device: impl Fn(Cpu) -> D) {
     let mut failures = Vec::new();
     for (isa, threads) in Isa::available().zip([3, 1, 2].into_iter().cycle()) {
         let cases: Vec<_> = check::all().into_iter().filter(|case| case.name.starts_with(group)).collect();
         assert!(!cases.is_empty());
-        let failed = check::failures(&Cpu::new(Some(threads)).with_isa(isa), cases);
+        let failed = check::failures(&device(Cpu::new(Some(threads)).with_isa(isa)), cases);
         failures.extend(failed.into_iter().map(|failure| format!("{isa} {failure}")));
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
@@ -21,11 +21,41 @@ macro_rules! groups {
     ($($group:ident)*) => {$(
         #[test]
         fn $group() {
-            conforms(stringify!($group));
+            conforms(stringify!($group), |cpu| cpu);
         }
     )*};
 }
 groups!(layout shape attention block experts recurrent draft sampling identity function);
+
+/// Takes the default cache where the suite asks for bf16.
+struct DefaultCache(Cpu);
+
+impl Device for DefaultCache {
+    fn info(&self) -> DeviceInfo {
+        self.0.info()
+    }
+
+    fn load(
+        &self,
+        plan: &Plan,
+        options: &LoadOptions,
+        progress: Progress,
+    ) -> Result<Box<dyn Executor>, DeviceError> {
+        let cache = if options.cache == CacheFormat::Bf16 { CacheFormat::Auto } else { options.cache };
+        self.0.load(plan, &LoadOptions { cache, ..options.clone() }, progress)
+    }
+
+    fn bandwidth(&self) -> Result<f64, DeviceError> {
+        self.0.bandwidth()
+    }
+}
+
+#[test]
+fn the_default_cache_conforms() {
+    for group in ["attention", "identity/batch-bf16", "identity/draft-bf16", "identity/prefill-bf16"] {
+        conforms(group, DefaultCache);
+    }
+}
 
 #[test]
 fn attention_over_many_keys() {

@@ -59,7 +59,7 @@ impl Outline {
         let (layers, caches, norm) = (Vec::new(), Vec::new(), &plan.norm);
         let mut builder = Builder {
             plan,
-            cache,
+            cache: if cache == CacheFormat::Auto { CacheFormat::Bf16 } else { cache },
             target,
             layers,
             caches,

@@ -170,12 +170,14 @@ impl<'a> Loader<'a> {
         settings.cache_bytes = options.cache_bytes.unwrap_or(settings.cache_bytes);
         thread::scope(|scope| {
             let numbered = || Ok(Tokenizer::numbered(plan.vocabulary()));
-            let parse = move || source.map_or_else(numbered, Tokenizer::new);
+            let read = if options.defer { Tokenizer::deferred } else { Tokenizer::new };
+            let parse = move || source.map_or_else(numbered, read);
             let tokenizer =
                 thread::Builder::new().spawn_scoped(scope, parse).map_err(|_| EngineError::NoThread)?;
             let load = LoadOptions {
                 cache: options.kv_cache,
                 choices: self.choices(options)?,
+                defer: options.defer,
                 ..LoadOptions::new(context)
             };
             let progress = |done, total| report(Loading::Weights { done, total });

@@ -29,6 +29,9 @@ pub struct Options {
     pub cache_bytes: Option<u64>,
     /// Skips the model's tokenizer, for callers that deal only in token ids.
     pub tokens_only: bool,
+    /// Gets the first token of one short prompt soonest, by leaving for later what only more work repays:
+    /// the tokenizer's tables, and the CPU's repacking of weights. It changes no reply.
+    pub defer: bool,
 }
 
 impl Options {

@@ -3,7 +3,9 @@
 //! `FULMAR_FIXTURES` names another folder of the same layout. `--nocapture` shows each error's size.
 
 use crate::{devices, read};
-use fulmar_core::{Executor, Layout, LoadOptions, Op, PAGE, Phase, Pick, Plan, Segment, Step, Token};
+use fulmar_core::{
+    CacheFormat, Device, Executor, Layout, LoadOptions, Op, PAGE, Phase, Pick, Plan, Segment, Step, Token,
+};
 use safetensors::SafeTensors;
 use std::{
     fs,
@@ -139,4 +141,16 @@ fn logits_match_in_prefill_and_cached_decoding() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
+}
+
+/// Only the cache is rounded, to f16. Any rounding to bf16 would leave several times this error.
+#[test]
+fn the_cpu_runs_a_mixture_of_float_experts_almost_exactly() {
+    let fixture = &Fixture::open(&crate::fixtures().join("families/granite-moe.expected.safetensors"))[0];
+    let [default, bf16] = [CacheFormat::default(), CacheFormat::Bf16].map(|cache| {
+        let options = LoadOptions { cache, ..LoadOptions::new(fixture.tokens.len()) };
+        let mut executor = fulmar_cpu::Cpu::new(Some(1)).load(&fixture.plan, &options, &|_, _| ()).unwrap();
+        fixture.errors(&mut *executor).into_iter().fold(0.0, f64::max)
+    });
+    assert!(default < 0.0004 && bf16 > 0.0004, "{default}, {bf16}");
 }

@@ -281,7 +281,7 @@ pub fn tolerance(plan: &Plan, cache: CacheFormat) -> f64 {
     match cache {
         CacheFormat::Fp8 => 0.16,
         CacheFormat::Q8 => 0.05,
-        CacheFormat::Bf16 if quantised => 0.05,
-        CacheFormat::Bf16 => 0.025,
+        CacheFormat::Auto | CacheFormat::Bf16 if quantised => 0.05,
+        CacheFormat::Auto | CacheFormat::Bf16 => 0.025,
     }
 }

@@ -2,14 +2,14 @@
 
 use super::{BLOCK, Flash, merge, partial_len, scratch_len};
 use crate::{
-    cache::HeadPage,
+    cache::{Format, HeadPage},
     memory::{Buffer, Disjoint},
     pool::Pool,
     simd::{LANES, Simd},
     tile::{self, Product, Start},
 };
 use fulmar_core::{
-    CacheFormat, PAGE,
+    PAGE,
     attention::{Inputs, Mask, Shape, Variant},
 };
 
@@ -26,7 +26,7 @@ pub fn attention<S: Simd>(s: S, pool: &Pool, inputs: &Inputs) -> Vec<f32> {
 /// Packs keys and values as a bf16 cache, and runs the kernel that models use.
 fn fused<S: Simd>(s: S, pool: &Pool, inputs: &Inputs, out: &mut [f32]) {
     let Shape { batch, query_heads, key_value_heads, queries, keys, size } = inputs.shape;
-    let layout = HeadPage { format: CacheFormat::Bf16, size };
+    let layout = HeadPage { format: Format::Bf16, size };
     let (heads, pages, words) = (batch * key_value_heads, keys.div_ceil(PAGE), layout.words());
     let mut cache = Buffer::default();
     let shared = Disjoint::new(cache.take(heads * pages * words));
@@ -39,8 +39,8 @@ fn fused<S: Simd>(s: S, pool: &Pool, inputs: &Inputs, out: &mut [f32]) {
                 let page = shared.part(index * words, words).as_mut_ptr();
                 for key in first..keys.min(first + PAGE) {
                     let at = (head * keys + key) * size;
-                    layout.write_key(page, key - first, &inputs.keys[at..at + size]);
-                    layout.write_value(page, key - first, &inputs.values[at..at + size], key + 1 == keys);
+                    layout.write_key(s, page, key - first, &inputs.keys[at..at + size]);
+                    layout.write_value(s, page, key - first, &inputs.values[at..at + size], key + 1 == keys);
                 }
             },
         );

@@ -74,7 +74,7 @@ impl Layer {
     }
 
     /// Turns this layer's keys in a page that has just been copied.
-    pub fn turn(&self, copy: &PageCopy, pages: &mut Pages) {
+    pub fn turn<S: Simd>(&self, s: S, copy: &PageCopy, pages: &mut Pages) {
         let mut turn = vec![0.0; 2 * self.op.heads.rope.frequencies.len()];
         angles(&self.op.heads.rope, copy.turn, 1.0, &mut turn);
         let mut key = vec![0.0; self.op.heads.size];
@@ -84,7 +84,7 @@ impl Layer {
                 self.layout.read_key(page, slot, &mut key);
                 rotate(&mut key, &turn);
                 // SAFETY: we have the head's whole page.
-                unsafe { self.layout.write_key(page.as_mut_ptr(), slot, &key) };
+                unsafe { self.layout.write_key(s, page.as_mut_ptr(), slot, &key) };
             }
         }
     }
@@ -128,8 +128,8 @@ impl<S: Simd> Pass<'_, S> {
                     }
                     rotate(key, angles);
                     let page = page.add(layer.head(head).start);
-                    layer.layout.write_key(page, position % PAGE, key);
-                    layer.layout.write_value(page, position % PAGE, value, position + 1 == segment.end());
+                    layer.layout.write_key(s, page, position % PAGE, key);
+                    layer.layout.write_value(s, page, position % PAGE, value, position + 1 == segment.end());
                 },
             );
         });

@@ -134,6 +134,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let values: [__m128i; 2] = cast(values);
             halves!(values => _mm256_cvtph_ps(values))
         }
+        fn narrow_f16(a: V) -> [u16; LANES] {
+            let halves: [__m128i; 2] = halves!(a => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+            cast(halves)
+        }
         fn dot_bytes<const NARROW>(sums: V, weights: V, inputs: V) -> V {
             halves!(sums, weights, inputs => {
                 let (sums, weights, inputs) = (cast(sums), cast(weights), cast(inputs));

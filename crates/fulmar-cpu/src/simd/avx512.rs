@@ -73,6 +73,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(values))))
         }
         fn widen_f16(values: [u16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(values)) }
+        fn narrow_f16(a: __m512) -> [u16; LANES] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
         fn dot_bytes<const NARROW>(sums: __m512, weights: __m512, inputs: __m512) -> __m512 {
             cast(_mm512_dpbusd_epi32(cast(sums), cast(weights), cast(inputs)))
         }

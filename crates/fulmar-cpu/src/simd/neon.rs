@@ -91,6 +91,10 @@ impl Simd for Neon {
             let values: [float16x4_t; 4] = cast(values);
             quarters!(values => vcvt_f32_f16(values))
         }
+        fn narrow_f16(a: V) -> [u16; LANES] {
+            let halves: [uint16x4_t; 4] = quarters!(a => vcvt_f16_f32(a));
+            cast(halves)
+        }
         fn dot_bytes<const NARROW>(sums: V, weights: V, inputs: V) -> V {
             quarters!(sums, weights, inputs => signed_dot(sums, weights, inputs))
         }

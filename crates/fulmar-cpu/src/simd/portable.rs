@@ -87,6 +87,11 @@ impl Simd for Portable {
     }
 
     #[inline(never)]
+    fn narrow_f16(self, a: V) -> [u16; LANES] {
+        a.map(|value| half::f16::from_f32(value).to_bits())
+    }
+
+    #[inline(never)]
     fn dot_bytes<const NARROW: bool>(self, sums: V, weights: V, inputs: V) -> V {
         let [sums, weights, inputs]: [[i32; LANES]; 3] = cast([sums, weights, inputs]);
         let byte = |word: i32, index: i32| word << (24 - 8 * index) >> 24;

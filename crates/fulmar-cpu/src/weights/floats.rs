@@ -1,6 +1,6 @@
 //! Row-major floats of 8 to 32 bits. A matrix that lies in a mapped file is used where it is.
 
-use super::{Patch, read_rows};
+use super::{Patch, page_in, read_rows};
 use crate::{
     input::{DEPTH, Encoding, Input},
     memory::{Disjoint, Memory},
@@ -8,7 +8,7 @@ use crate::{
     simd::{LANES, LINE, Simd},
 };
 use fulmar_core::{Code, DeviceError, Float, Layout, Matrix, Phase, Source};
-use std::{hint::black_box, sync::Arc};
+use std::sync::Arc;
 
 /// Element types, as constants that kernels are specialised on.
 const F32: u8 = 0;
@@ -56,13 +56,7 @@ impl Floats {
         let per_row = quant.map_or(0, |_| cols.div_ceil(1 << scale_shift));
         let (stride, mut scales) = (cols * element_bytes(element), vec![0.0; rows * per_row]);
         let storage = if let Some(bytes) = source.contiguous().filter(|_| quant.is_none()) {
-            // Reading the file now keeps the wait under the progress bar, and out of the first token.
-            const PIECE: usize = 1 << 18;
-            pool.run(bytes.len().div_ceil(PIECE), &|task, _| {
-                black_box(
-                    bytes[task * PIECE..].iter().take(PIECE).step_by(4096).fold(0, |all, byte| all ^ byte),
-                );
-            });
+            page_in(bytes, pool);
             Storage::InPlace(source.clone())
         } else {
             let mut memory = Memory::new(rows * stride)?;

@@ -21,16 +21,15 @@ const WORDS: usize = UNIT / 4;
 type Pair<S> = [<S as Simd>::Vector; 2];
 
 impl Integers {
-    /// The matrix has `features` features.
-    pub fn multiply<S: Simd>(&self, s: S, features: usize, input: &Input, patch: Patch) {
+    pub fn multiply<S: Simd>(&self, s: S, input: &Input, patch: Patch) {
         if S::NARROW_DOT && self.narrow {
-            self.strips::<S, true>(s, features, input, patch);
+            self.strips::<S, true>(s, input, patch);
         } else {
-            self.strips::<S, false>(s, features, input, patch);
+            self.strips::<S, false>(s, input, patch);
         }
     }
 
-    fn strips<S: Simd, const NARROW: bool>(&self, s: S, features: usize, input: &Input, patch: Patch) {
+    fn strips<S: Simd, const NARROW: bool>(&self, s: S, input: &Input, patch: Patch) {
         let kernel = match (self.format.groups, self.format.quant.offset) {
             (1, false) => strip::<S, 1, false, NARROW>,
             (1, true) => strip::<S, 1, true, NARROW>,
@@ -40,8 +39,7 @@ impl Integers {
             _ => unreachable!("only gf4 has groups of 8, and it has no offsets"),
         };
         patch.out[..patch.rows.len() * patch.width].fill(0.0);
-        for column in (0..patch.width.min(features - patch.feature)).step_by(STRIP) {
-            let at = self.streams.map(|stream| self.memory[stream.offset(patch.feature + column)..].as_ptr());
+        for column in (0..patch.width.min(self.matrix.rows - patch.feature)).step_by(STRIP) {
             let rows = Rows {
                 count: patch.rows.len(),
                 records: input.words[patch.rows.start * input.encoding.record().1..].as_ptr(),
@@ -49,7 +47,9 @@ impl Integers {
                 out_stride: patch.width,
             };
             // SAFETY: `Weights::multiply` checked that the input and the patch fit this matrix.
-            unsafe { kernel(Reader { s, at }, self, input, rows) };
+            self.with_strip(s, patch.feature + column, |at| unsafe {
+                kernel(Reader { s, at }, self, input, rows)
+            });
         }
     }
 }

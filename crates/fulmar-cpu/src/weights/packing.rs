@@ -1,4 +1,4 @@
-//! Repacks every integer and table layout, losslessly, into one tiled form.
+//! The one tiled form that holds every integer and table layout, losslessly.
 //!
 //! A *strip* is 32 features, two vectors wide, and lies in memory in the order that the kernel
 //! reads it. For each *unit* of 32 columns it holds:
@@ -13,14 +13,21 @@
 //! Where [`Simd::STREAMS`] is above one, each unit's vectors of codes are dealt to that many *streams*,
 //! and the rest goes to the last. A stream has its part of every strip, in order.
 
-use super::read_rows;
+use super::{page_in, read_rows, repack::Packer};
 use crate::{
     input::{BYTE_LIMIT, Encoding, PAIR_LIMIT, Sum, UNIT},
-    memory::{Disjoint, Memory},
+    memory::{Buffer, Memory},
     pool::Pool,
     simd::{LANES, LINE, MAX_STREAMS, Simd},
 };
-use fulmar_core::{Code, DeviceError, Layout, Matrix, Quant, Row};
+use fulmar_core::{Code, DeviceError, Layout, Matrix, Quant};
+use std::{
+    cell::RefCell,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 pub const STRIP: usize = 2 * LANES;
 
@@ -52,19 +59,30 @@ pub struct Integers {
     pub table: Option<[u8; 16]>,
     /// Whether a whole group's products add up in 16 bits.
     pub narrow: bool,
-    pub memory: Memory,
-    pub streams: [Stream; MAX_STREAMS],
+    /// What turns a code into the kernel's byte, by exclusive or.
+    pub flip: u8,
+    pub matrix: Matrix,
+    /// Untouched until it is `packed`.
+    memory: Memory,
+    streams: [Stream; MAX_STREAMS],
+    packed: OnceLock<()>,
+    used: AtomicBool,
+}
+
+thread_local! {
+    /// And room for one strip.
+    static PACKER: RefCell<(Packer, Buffer)> = RefCell::default();
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Stream {
+struct Stream {
     start: usize,
     strip_bytes: usize,
 }
 
 impl Stream {
     /// Where its part of the strip that has this feature starts.
-    pub fn offset(self, feature: usize) -> usize {
+    fn offset(self, feature: usize) -> usize {
         self.start + feature / STRIP * self.strip_bytes
     }
 }
@@ -75,7 +93,7 @@ pub const fn low_bits(bits: usize) -> usize {
 }
 
 /// Bytes of a unit's codes in one of `count` streams.
-const fn dealt(bits: usize, stream: usize, count: usize) -> usize {
+pub const fn dealt(bits: usize, stream: usize, count: usize) -> usize {
     (2 * bits - stream).div_ceil(count) * LINE
 }
 
@@ -108,97 +126,35 @@ impl Format {
         STRIP * (units * (UNIT * self.quant.code.bits() / 8 + self.groups * steps) + scales)
     }
 
-    fn streams(self, matrix: &Matrix, count: usize) -> [Stream; MAX_STREAMS] {
+    fn streams(self, rows: usize, cols: usize, count: usize) -> [Stream; MAX_STREAMS] {
         let (mut streams, mut taken) = ([Stream::default(); MAX_STREAMS], 0);
         for (index, stream) in streams[..count].iter_mut().enumerate() {
             let strip_bytes = if index + 1 < count {
-                matrix.cols.div_ceil(UNIT) * dealt(self.quant.code.bits(), index, count)
+                cols.div_ceil(UNIT) * dealt(self.quant.code.bits(), index, count)
             } else {
-                self.strip_bytes(matrix.cols) - taken
+                self.strip_bytes(cols) - taken
             };
-            *stream = Stream { start: matrix.rows.div_ceil(STRIP) * taken, strip_bytes };
+            *stream = Stream { start: rows.div_ceil(STRIP) * taken, strip_bytes };
             taken += strip_bytes;
         }
         streams
-    }
-
-    /// Writes one feature into its strip. `flip` is applied to every four codes.
-    fn pack<S: Simd, const BITS: usize>(
-        self,
-        row: &Row,
-        feature: usize,
-        flip: u32,
-        strip: &mut [&mut [u8]; MAX_STREAMS],
-    ) {
-        let Quant { scale, offset, .. } = self.quant;
-        let (units, rest) = row.codes.as_chunks::<UNIT>();
-        let mut last = [0; UNIT];
-        last[..rest.len()].copy_from_slice(rest);
-        let (mut at, mut entry, mut until_entry) = ([0; MAX_STREAMS], 0, 0);
-        for (unit, codes) in units.iter().chain((!rest.is_empty()).then_some(&last)).enumerate() {
-            let mut packed = [0u32; BITS];
-            for (index, &word) in codes.as_chunks().0.iter().enumerate() {
-                let (word, low) = (u32::from_le_bytes(word) ^ flip, low_bits(BITS));
-                for (first, width) in [(0, low), (low, BITS - low)] {
-                    if width > 0 {
-                        let plane = word >> first & (0x0101_0101 * ((1 << width) - 1));
-                        packed[first + index * width / 8] |= plane << (index * width % 8);
-                    }
-                }
-            }
-            for (index, word) in packed.into_iter().enumerate() {
-                let vector = feature / LANES * BITS + index;
-                let (stream, line) = (vector % S::STREAMS, vector / S::STREAMS);
-                let out = &mut strip[stream][at[stream] + line * LINE + feature % LANES * 4..];
-                out[..4].copy_from_slice(&word.to_le_bytes());
-            }
-            for stream in 0..S::STREAMS {
-                at[stream] += dealt(BITS, stream, S::STREAMS);
-            }
-
-            let (strip, at) = (&mut strip[S::STREAMS - 1], &mut at[S::STREAMS - 1]);
-            let mut put = |value: u32, size: usize| {
-                let out = &mut strip[*at + feature * size..];
-                match size {
-                    1 => out[0] = value as u8,
-                    2 => out[..2].copy_from_slice(&(value as u16).to_le_bytes()),
-                    _ => out[..4].copy_from_slice(&value.to_le_bytes()),
-                }
-                *at += STRIP * size;
-            };
-            for group in 0..self.groups {
-                if until_entry == 0 {
-                    for factors in [&row.scales, &row.offsets].into_iter().take(1 + usize::from(offset)) {
-                        put(factors.get(entry).map_or(0, |&factor| scale.to_bits(factor)), scale.bytes());
-                    }
-                    (entry, until_entry) = (entry + 1, self.period);
-                }
-                until_entry -= 1;
-                if self.steps != Steps::None {
-                    // Nested groups divide their block, so their size is a power of two.
-                    let index = ((unit * UNIT) >> self.quant.group.ilog2()) + group;
-                    let of = |steps: &[i8]| u32::from(steps[index] as u8);
-                    match self.steps {
-                        Steps::Nibbles => put(of(&row.scale_steps) | of(&row.offset_steps) << 4, 1),
-                        _ => put(of(&row.scale_steps), 1),
-                    }
-                    if offset && self.steps == Steps::Bytes {
-                        put(of(&row.offset_steps), 1);
-                    }
-                }
-            }
-        }
     }
 }
 
 impl Integers {
     /// Values are moved to suit the way that the kernel reads a byte.
-    pub fn pack<S: Simd>(matrix: &Matrix, format: Format, pool: &Pool) -> Result<Self, DeviceError> {
+    pub fn load<S: Simd>(
+        s: S,
+        matrix: &Matrix,
+        format: Format,
+        pool: &Pool,
+        defer: bool,
+    ) -> Result<Self, DeviceError> {
         let unsigned = S::UNSIGNED_WEIGHTS;
         let (mut flip, mut table, mut gain) = (0, None, 1.0);
         let zero = match format.quant.code {
             Code::Int { bits: 8, zero } if !unsigned => {
-                flip = 0x8080_8080;
+                flip = 0x80;
                 i32::from(zero) - 128
             }
             Code::Int { zero, .. } => zero.into(),
@@ -212,33 +168,63 @@ impl Integers {
                 4
             }
         };
-        let pack = match format.quant.code.bits() {
-            2 => Format::pack::<S, 2>,
-            3 => Format::pack::<S, 3>,
-            4 => Format::pack::<S, 4>,
-            5 => Format::pack::<S, 5>,
-            6 => Format::pack::<S, 6>,
-            _ => Format::pack::<S, 8>,
-        };
-        let (mut memory, streams) = (Memory::new(format.bytes(matrix))?, format.streams(matrix, S::STREAMS));
-        let strips = Disjoint::new(&mut memory);
-        read_rows(matrix, pool, STRIP, |rows| {
-            // SAFETY: each task has one strip.
-            let mut strip =
-                streams.map(|stream| unsafe { strips.part(stream.offset(rows.start), stream.strip_bytes) });
-            let mut buffer = matrix.row_buffer();
-            for row in rows {
-                matrix.source.read(row, &mut buffer);
-                pack(format, &buffer, row % STRIP, flip, &mut strip);
-            }
-        });
         let sum = if format.quant.offset { Sum::Float } else { Sum::Times(-zero) };
         let top = table
             .map_or((1 << format.quant.code.bits()) - 1, |table| table.into_iter().fold(0, u8::max).into());
         let (narrow, limit_pairs) =
             if S::NARROW_DOT { short_sums(top, format.groups) } else { (false, false) };
         let encoding = Encoding::Bytes { groups: format.groups, gain, sum, limit_pairs };
-        Ok(Self { format, encoding, zero, table, narrow, memory, streams })
+        let integers = Self {
+            format,
+            encoding,
+            zero,
+            table,
+            narrow,
+            flip,
+            matrix: matrix.clone(),
+            memory: Memory::new(format.bytes(matrix))?,
+            streams: format.streams(matrix.rows, matrix.cols, S::STREAMS),
+            packed: OnceLock::new(),
+            used: AtomicBool::new(false),
+        };
+        match matrix.source.stored().filter(|_| defer) {
+            Some(bytes) => page_in(bytes, pool),
+            None => integers.prepare(s, pool, true),
+        }
+        Ok(integers)
+    }
+
+    /// Packs the whole matrix, unless this is its first product and that reads each strip only once.
+    /// Fresh memory takes longer to get than to fill.
+    pub fn prepare<S: Simd>(&self, s: S, pool: &Pool, rereads: bool) {
+        if self.packed.get().is_some() || !(rereads || self.used.swap(true, Relaxed)) {
+            return;
+        }
+        self.packed.get_or_init(|| {
+            read_rows(&self.matrix, pool, STRIP, |rows| {
+                // SAFETY: each task has one strip, and nothing reads any until all are packed.
+                let strip = self.streams.map(|stream| unsafe {
+                    std::slice::from_raw_parts_mut(
+                        self.memory.pointer().add(stream.offset(rows.start)),
+                        stream.strip_bytes,
+                    )
+                });
+                PACKER.with_borrow_mut(|(packer, _)| packer.pack(s, self, rows.start, strip));
+            });
+        });
+    }
+
+    /// Lends where the strip that starts at this feature lies in each stream.
+    pub fn with_strip<S: Simd>(&self, s: S, feature: usize, work: impl FnOnce([*const u8; MAX_STREAMS])) {
+        if self.packed.get().is_some() {
+            return work(self.streams.map(|stream| self.memory[stream.offset(feature)..].as_ptr()));
+        }
+        PACKER.with_borrow_mut(|(packer, buffer)| {
+            let parts = buffer.split(self.streams.map(|stream| stream.strip_bytes / size_of::<f32>()));
+            let mut strip = parts.map(bytemuck::cast_slice_mut::<_, u8>);
+            packer.pack(s, self, feature, strip.each_mut().map(|part| &mut **part));
+            work(strip.map(|part| part.as_ptr()));
+        });
     }
 }
 

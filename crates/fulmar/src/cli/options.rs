@@ -39,13 +39,14 @@ pub struct ModelArgs {
     context: Option<usize>,
     #[arg(long, value_name = "FORMAT", help = QUANTIZE_HELP)]
     quantize: Option<Format>,
-    /// How attention's keys and values are stored
-    #[arg(long, value_name = "FORMAT", value_enum, ignore_case = true, default_value = "bf16")]
+    /// How attention's keys and values are stored; auto is f16 or bf16, as suits the device
+    #[arg(long, value_name = "FORMAT", value_enum, ignore_case = true, default_value = "auto")]
     kv_cache: KvCache,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum KvCache {
+    Auto,
     Bf16,
     Q8,
     Fp8,
@@ -127,6 +128,7 @@ fn template_argument(text: &str) -> Result<(String, Value), &'static str> {
 impl ModelArgs {
     pub fn options(&self, drafting: impl Into<Options>) -> Options {
         let kv_cache = match self.kv_cache {
+            KvCache::Auto => CacheFormat::Auto,
             KvCache::Bf16 => CacheFormat::Bf16,
             KvCache::Q8 => CacheFormat::Q8,
             KvCache::Fp8 => CacheFormat::Fp8,

@@ -6,7 +6,7 @@ use super::{
     reply::Printer,
     terminal::{displayable, note, print_line},
 };
-use fulmar::{Completion, Draft, Finish, Message, Model, Prompt, ReplyShape, Request, Speculation};
+use fulmar::{Completion, Draft, Finish, Message, Model, Options, Prompt, ReplyShape, Request, Speculation};
 use fulmar_bench::Timings;
 use fulmar_text::{Part, ReplyParser};
 use serde_json::{Value, json};
@@ -14,6 +14,9 @@ use std::{
     io::{self, IsTerminal},
     path::{Path, PathBuf},
 };
+
+/// Bytes of prompt up to which loading defers work. A longer one would need it done before its first token.
+const SHORT_PROMPT: usize = 512;
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -40,9 +43,12 @@ pub struct Run {
 impl Run {
     pub fn run(self) -> Outcome {
         let schema = self.json_schema.as_deref().map(read_schema).transpose()?;
+        let text = self.text()?;
         let mut request =
-            Request { rolling: self.rolling, remember: false, ..self.reply.request(self.prompt()?)? };
-        let model = self.model.load(&self.model.options(self.reply.draft.or(Draft::default())))?;
+            Request { rolling: self.rolling, remember: false, ..self.reply.request(self.prompt(&text)?)? };
+        let options = self.model.options(self.reply.draft.or(Draft::default()));
+        let model =
+            self.model.load(&Options { defer: schema.is_none() && text.len() <= SHORT_PROMPT, ..options })?;
         let prompt = model.encode(&request.prompt)?;
         let shape = ReplyShape { schema, ..ReplyShape::default() };
         request.constraint = model.constraint(&prompt, &shape)?;
@@ -94,8 +100,8 @@ impl Run {
         }
     }
 
-    fn prompt(&self) -> Outcome<Prompt> {
-        let text = match self.prompt.as_deref() {
+    fn text(&self) -> Outcome<String> {
+        Ok(match self.prompt.as_deref() {
             None | Some("-") => {
                 if io::stdin().is_terminal() {
                     note("Type the prompt, then press Ctrl-D on an empty line.");
@@ -104,9 +110,12 @@ impl Run {
                 if self.raw { text } else { text.trim_end_matches('\n').into() }
             }
             Some(text) => text.into(),
-        };
+        })
+    }
+
+    fn prompt(&self, text: &str) -> Outcome<Prompt> {
         if self.raw {
-            return Ok(Prompt::Text(text));
+            return Ok(Prompt::Text(text.into()));
         }
         if text.trim().is_empty() {
             return Err(Failure::Usage(
