@@ -53,6 +53,9 @@ struct Run {
     anchors: usize,
 }
 
+/// A graphics driver lowers the clocks to a fifth while kernels compile, and takes this long to raise them again.
+const WAKING: Duration = Duration::from_millis(500);
+
 impl Case {
     /// The context that it needs. Every stream reads at least one token and generates at least one.
     pub fn length(&self) -> usize {
@@ -86,7 +89,12 @@ impl<'a> Timer<'a> {
             streams.into_iter().flatten().try_for_each(|output| output.map(drop))?;
         }
         self.run(Case { generate: case.generate.min(WARM_UP_TOKENS), ..case })?;
-        let runs: Vec<Run> = (0..repeats).map(|_| self.run(case)).collect::<Result<_>>()?;
+        let (warm, mut runs) = (Instant::now(), Vec::new());
+        let wakes = matches!(self.model.device.backend, "vulkan" | "metal");
+        while runs.len() < repeats {
+            let run = self.run(case)?;
+            runs.extend((!wakes || warm.elapsed() > WAKING).then_some(run));
+        }
 
         let median = |time: fn(&Run) -> Duration| {
             let mut runs = runs.clone();
