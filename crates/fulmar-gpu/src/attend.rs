@@ -58,6 +58,7 @@ impl Attention {
                     shape,
                     matrix,
                     rows,
+                    local: target.plane == matrix.plane && UNITS / rows * matrix.size == matrix.plane,
                 });
                 if let Some(tiled) = choices.find(|tiled| tiled.shared_bytes() <= target.shared_bytes) {
                     return Self::Tiled(tiled);
@@ -108,7 +109,7 @@ impl Attention {
     /// No band's keys may cover more than `spans` spans, unless that is [`MOST_SPLITS`].
     pub fn work(&self, bands: usize, spans: usize, operands: &Operands, work: &mut Vec<Work>) {
         let Operands { meta, table, heads, cache, partials, arrivals, out } = *operands;
-        let buffers = [meta, table, heads, cache, cache, out];
+        let buffers = [meta, table, heads, heads, cache, cache, out];
         match *self {
             Self::Flash(flash) => {
                 work.push(launch(flash, [flash.shape.query, bands, flash.parts()], &buffers))
@@ -131,10 +132,10 @@ impl Attention {
                 work.push(launch(
                     Split { crowded: small && blocks * splits * bands > processors, ..split },
                     [blocks, splits, bands],
-                    &[meta, table, heads, cache, cache, partials, arrivals, out],
+                    &[meta, table, heads, heads, cache, cache, partials, arrivals, out],
                 ));
                 if splits > 1 && !split.merges() {
-                    work.push(launch(Merge(split), [blocks, 1, bands], &[meta, table, partials, out]));
+                    work.push(launch(Merge(split), [blocks, 1, bands], &[meta, table, heads, partials, out]));
                 }
             }
         }

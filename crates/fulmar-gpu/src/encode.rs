@@ -28,6 +28,8 @@ pub struct Extent {
     /// With recurrent layers, the segments and at least the rows that they apply; otherwise 0.
     pub segments: usize,
     pub applied: usize,
+    /// With recurrent layers, whether each segment decodes one row and applies no other.
+    pub plain: bool,
 }
 
 fn token_word(token: Token) -> u32 {
@@ -114,6 +116,7 @@ pub fn encode(step: &Step, band_rows: usize, vocabulary: usize, words: &mut Vec<
         spans: spans.next_power_of_two().min(MOST_SPLITS),
         segments: 0,
         applied: 0,
+        plain: false,
     }
 }
 
@@ -132,6 +135,7 @@ pub fn encode_slots(step: &Step, extent: &mut Extent, words: &mut Vec<u32>) {
             (segment::TO, to),
             (segment::TENTATIVE, tentative as u32),
             (segment::FIRST_APPLIED, applied.len() as u32),
+            (segment::SETTLED, (own.start + own.dropped - accepted) as u32),
         ] {
             words[at + field] = value;
         }
@@ -139,6 +143,7 @@ pub fn encode_slots(step: &Step, extent: &mut Extent, words: &mut Vec<u32>) {
         applied.resize(applied.len() + accepted + rows, at as u32);
     }
     extent.segments = step.segments.len();
+    extent.plain = step.phase == Phase::Decode && applied.len() == extent.segments;
     // A bound, so that one recording serves however many rows were accepted.
     extent.applied = extent.rows + if applied.len() > extent.rows { TENTATIVE * extent.segments } else { 0 };
     words[meta::APPLIED_AT] = words.len() as u32;

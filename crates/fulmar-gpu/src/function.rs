@@ -47,6 +47,7 @@ impl<'a> Fused<'a> {
         let shape = Shape {
             gated: false,
             borrows: false,
+            regroups: false,
             isa,
             query,
             key_value,

@@ -256,17 +256,8 @@ impl Sender<'_> {
                 Layer::Recur { delta, table: self.words(table)?, cache }
             }
             Layer::Experts(mixture) => {
-                let Mixture {
-                    route,
-                    ref scales,
-                    experts,
-                    ways,
-                    hidden,
-                    activation,
-                    ref products,
-                    ref ending,
-                    aside,
-                } = **mixture;
+                let Mixture { route, ref scales, experts, ways, activation, ref products, ref ending, aside } =
+                    **mixture;
                 let [first, second] = products.each_ref().map(|(weights, bias)| {
                     Result::Ok((
                         self.matrix(weights)?,
@@ -280,7 +271,6 @@ impl Sender<'_> {
                     scales,
                     experts,
                     ways,
-                    hidden,
                     activation,
                     products,
                     ending,

@@ -36,16 +36,19 @@ impl Stack {
             tiles.next_multiple_of(CHUNK / TILE) - tiles;
 
         let mut sections = Vec::<Section>::new();
-        for (tiles, Matrix { layout, cols, .. }) in parts.iter().cloned() {
+        for (tiles, Matrix { layout, rows, cols, .. }) in parts.iter().cloned() {
+            let (padding, chunks) = (tiles - rows.div_ceil(TILE), cols.div_ceil(CHUNK));
             if !pack::supports(layout) {
                 return Err(format!("GPU kernels cannot read weights laid out as {layout:?}"));
             }
             match sections.last_mut() {
-                Some(last) if last.layout == layout => last.tiles += tiles,
+                Some(last) if last.layout == layout => {
+                    (last.tiles, last.padding) = (last.tiles + tiles, padding)
+                }
                 last => {
                     let (first_tile, start) =
                         last.map_or((0, 0), |last| (last.first_tile + last.tiles, last.start + last.words()));
-                    sections.push(Section { layout, first_tile, tiles, chunks: cols.div_ceil(CHUNK), start });
+                    sections.push(Section { layout, first_tile, tiles, padding, chunks, start });
                 }
             }
         }

@@ -30,7 +30,6 @@ pub struct Mixture<M = Packed, V = Buffer> {
     /// Both count a shared expert that is stacked with the others.
     pub experts: usize,
     pub ways: usize,
-    pub hidden: usize,
     pub activation: Activation,
     /// The gates and up projections, and then the down projections, each with any biases.
     pub products: [(M, Option<V>); 2],
@@ -66,7 +65,6 @@ impl Mixture<Stack, Vec<u32>> {
             scales: padded(experts.router.routing.scales.iter().flat_map(|scales| scales.iter().copied())),
             experts: all.len(),
             ways,
-            hidden: experts.hidden(),
             activation: experts.activation,
             products: [stack(&[0, 1])?, stack(&[2])?],
             ending: None,
@@ -116,7 +114,10 @@ impl Mixture {
         for ((weights, bias), (activation, source, input, out)) in self.products.iter().zip(stages) {
             if let Some(engine) = engine {
                 let (bias, kind) = (bias.as_ref(), Kind::Routed { sort, ways: pairs / input.1 });
-                Product { engine, weights, bias, kind, activation, input, out }.work(target, scratch, work);
+                let regrouped = [activation.is_none(), activation.is_some()]
+                    .map(|inner| inner && engine == Engine::Warpgroup);
+                Product { engine, weights, bias, kind, activation, input, out, regrouped }
+                    .work(target, scratch, work);
                 continue;
             }
             let Packed { sections, buffer, .. } = weights;
@@ -128,7 +129,6 @@ impl Mixture {
                 bias: bias.is_some(),
                 experts,
                 ways,
-                hidden: self.hidden,
                 source: if sorted { Source::Bundles } else { source },
                 lone: !sorted && lifts(target, *sections),
                 rows: size,

@@ -2,7 +2,7 @@
 
 use crate::{
     kernels::TILE,
-    section::{Section, planes, slot, step_field},
+    section::{Section, place, planes, slot, step_field},
 };
 use fulmar_core::{Code, Float, Layout, Matrix, Quant, Row};
 
@@ -64,13 +64,13 @@ fn floats(from: &[u8], float: Float, to: &mut [u32]) -> f32 {
     fulmar_core::Scale::Float(float).from_bits(largest)
 }
 
-/// The low `width` bits, at most 4, of a run's 8 bytes: even ones from bit 0 up, odd ones from bit 16.
+/// A run of gf4's codes: even ones from bit 0 up, odd ones from bit 16.
 #[inline(always)]
-fn gather(run: u64, width: usize) -> u32 {
+fn gather(run: u64) -> u32 {
     let lanes = |bytes: u64| {
-        let fields = bytes & (((1 << width) - 1) * 0x0001_0001_0001_0001);
-        let pairs = (fields | fields >> (16 - width)) & (((1 << (2 * width)) - 1) * 0x0000_0001_0000_0001);
-        (pairs | pairs >> (32 - 2 * width)) as u32 & 0xffff
+        let fields = bytes & 0x0007_0007_0007_0007;
+        let pairs = (fields | fields >> 13) & 0x0000_003f_0000_003f;
+        (pairs | pairs >> 26) as u32 & 0xffff
     };
     lanes(run) | lanes(run >> 8) << 16
 }
@@ -86,7 +86,7 @@ fn codes(row: &Row, quant: Quant, section: &Section, feature: usize, records: &m
     let places: [_; 8] = std::array::from_fn(|word| place(side * side_words + word));
     let split = match (quant.code, quant.code.bits()) {
         (Code::Gf4, _) => {
-            |runs: &Runs| std::array::from_fn(|index| runs.get(index).map_or(0, |&run| gather(run, 3)))
+            |runs: &Runs| std::array::from_fn(|index| runs.get(index).map_or(0, |&run| gather(run)))
         }
         (_, 2) => split::<2>,
         (_, 3) => split::<3>,
@@ -130,17 +130,12 @@ type Runs = [u64; 4];
 /// One side of a record.
 fn split<const BITS: usize>(runs: &Runs) -> [u32; 8] {
     let mut words = [0; 8];
-    for (index, &run) in runs.iter().enumerate() {
-        if BITS == 8 {
-            let swap_middle = |word: u32| word & 0xff00_00ff | word >> 8 & 0xff00 | word << 8 & 0x00ff_0000;
-            (words[2 * index], words[2 * index + 1]) =
-                (swap_middle(run as u32), swap_middle((run >> 32) as u32));
-        } else {
-            let mut below = 0;
-            for &width in const { planes(BITS) } {
-                words[below + index * width / 4] |= gather(run >> below, width) << (4 * index * width % 16);
-                below += width;
-            }
+    for (four, codes) in bytemuck::cast::<_, [u32; 8]>(*runs).into_iter().enumerate() {
+        let (bytes, mut below) = (codes & 0xff00_00ff | codes >> 8 & 0xff00 | codes << 8 & 0x00ff_0000, 0);
+        for &width in const { planes(BITS) } {
+            let (word, bit) = place(four, width);
+            words[below + word] |= (bytes >> below & (((1 << width) - 1) * 0x0101_0101)) << bit;
+            below += width;
         }
     }
     words

@@ -61,6 +61,8 @@ pub struct Product<'a> {
     /// Staged, and its rows.
     pub input: (&'a Buffer, usize),
     pub out: &'a Buffer,
+    /// Whether the input is in regrouped order, and a gate's product should be. Only for [`Engine::Warpgroup`].
+    pub regrouped: [bool; 2],
 }
 
 impl Product<'_> {
@@ -78,14 +80,15 @@ impl Product<'_> {
         let bias = self.bias.unwrap_or(unused);
         match (self.engine, activation) {
             (Engine::Warpgroup, _) => {
-                let kernel = warpgroup(target, task, count);
-                let grid = [(count * sections.chunks() * CHUNK / 8).div_ceil(Regroup::QUADS), 1, 1];
-                work.push(launch(Regroup { isa: target.isa }, grid, &[input, converted]));
-                work.push(launch(
-                    kernel,
-                    kernel.grid(count),
-                    &[buffer, buffer, bias, order, bundles, converted, out, out],
-                ));
+                let (kernel, mut input) =
+                    (Warpgroup { regroups: self.regrouped[1], ..warpgroup(target, task, count) }, input);
+                if !self.regrouped[0] {
+                    let grid = [(count * sections.chunks() * CHUNK / 8).div_ceil(Regroup::QUADS), 1, 1];
+                    work.push(launch(Regroup { isa: target.isa }, grid, &[input, converted]));
+                    input = converted;
+                }
+                let buffers = [buffer, buffer, bias, order, bundles, input, out, out];
+                work.push(launch(kernel, kernel.grid(count), &buffers));
             }
             (Engine::Cooperative(matrix), _) => {
                 let (rescale, kernel) =
@@ -152,7 +155,7 @@ fn warpgroup(target: &Target, task: Task, count: usize) -> Warpgroup {
         // A team that has a multiprocessor to itself must hide the latency of memory alone.
         let most = if teams == 1 { (64 / task.sections.held()).clamp(1, 4) } else { 1 };
         let depth = (1..=most).rfind(|&depth| task.sections.chunks().is_multiple_of(depth)).unwrap_or(1);
-        Warpgroup { task, rows, teams, depth, stages: if rows < 64 { 8 } else { 4 } }
+        Warpgroup { regroups: false, task, rows, teams, depth, stages: if rows < 64 { 8 } else { 4 } }
     };
     if let Some(sort) = task.sort() {
         return shaped([sort.rows, if sort.rows == 16 { 2 } else { 4 }]);

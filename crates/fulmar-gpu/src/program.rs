@@ -8,7 +8,14 @@ use crate::{
         CHUNK, TILE, UNITS,
         attention::{Shape, rotate::Append},
         bulk::Normalise,
-        delta::{Convolve, Delta, Finish, Recur},
+        delta::{
+            Delta,
+            chunked::{Leap, Solve},
+            convolve::Convolve,
+            finish::Finish,
+            step::Step,
+            sweep::Recur,
+        },
         draft::Way,
         join::Join,
         meta,
@@ -16,7 +23,7 @@ use crate::{
         sample::{Choose, SLICE, Scan},
         stream::{Embed, Stage},
         task::Kind,
-        touch::{Cap, Damp},
+        touch::Cap,
     },
     launch::{Buffer, Command, Products, Target},
     layers::{Ending, Gains, Input, Layer, Layers, Projection},
@@ -43,7 +50,7 @@ impl Program<'_> {
         let Self { layers, scratch, extent, .. } = self;
         let ([before, after], mut work) = (layers.stages(extent.drafts), Vec::new());
         if extent.upkeep {
-            after.iter().for_each(|layer| self.layer(layer, &mut work));
+            (0..after.len()).for_each(|index| self.layer(after, index, &mut work));
             return work;
         }
         self.look_up(&layers.embedding, layers.width, &scratch.stream, &mut work);
@@ -55,9 +62,9 @@ impl Program<'_> {
             Some(Layer::Project(Projection { norm: Some(norm), .. })) => work.push(self.stage(norm, false)),
             _ => {}
         }
-        for layer in before {
+        for (index, layer) in before.iter().enumerate() {
             starts.push(work.len());
-            self.layer(layer, &mut work);
+            self.layer(before, index, &mut work);
             if extent.phase == Phase::Prefill && matches!(layer, Layer::Attend { .. } | Layer::Recur { .. }) {
                 work.push(Command::Break);
             }
@@ -81,24 +88,50 @@ impl Program<'_> {
         self.extent.phase == Phase::Prefill && self.target.products != Products::Narrow
     }
 
-    fn layer(&self, layer: &Layer, work: &mut Vec<Work>) {
+    /// The engine for a layer, if it is a large matrix product. Scores must not be rounded to bf16, and are few.
+    fn engine(&self, layer: &Layer) -> Option<Engine> {
+        let Layer::Project(Projection { weights, output, .. }) = layer else { return None };
+        let large = self.is_bulk() && !matches!(output, Output::Logits { .. });
+        Engine::new(self.target, weights.sections, false).filter(|_| large)
+    }
+
+    /// Whether layer `index` finds its input in regrouped order: it wants that, and nothing else reads the input.
+    fn is_regrouped(&self, stage: &[Layer], index: usize) -> bool {
+        let wants = |layer| self.engine(layer) == Some(Engine::Warpgroup);
+        let Some(Layer::Project(projection)) = stage.get(index).filter(|layer| wants(layer)) else {
+            return false;
+        };
+        match (projection.input, stage[..index].last()) {
+            (Input::Branch, Some(Layer::Attend { .. })) => true,
+            (Input::Branch, Some(gate)) => wants(gate),
+            (Input::Stream, _) => {
+                // After a store, the next projection takes the same input.
+                let next = stage[index + 1..].iter().find(|next| !matches!(next, Layer::Groups { .. }));
+                projection.norm.is_some() && !matches!(next, Some(Layer::Store { .. }))
+            }
+            _ => false,
+        }
+    }
+
+    fn layer(&self, stage: &[Layer], index: usize, work: &mut Vec<Work>) {
         let (Scratch { stream, normed, wide, branch, inputs, scores, features, unused, .. }, rows) =
             (self.scratch, self.extent.rows);
-        match layer {
-            Layer::Project(projection) => {
+        let regrouped = [index, index + 1].map(|index| self.is_regrouped(stage, index));
+        match &stage[index] {
+            layer @ Layer::Project(projection) => {
                 let Projection { weights, output, vectors, bias, .. } = projection;
                 let mut norm = projection.norm.as_ref();
                 if self.is_bulk() {
-                    work.extend(norm.take().map(|norm| self.normalise(norm)));
+                    work.extend(norm.take().map(|norm| self.normalise(norm, regrouped[0])));
                 }
-                let engine = Engine::new(self.target, weights.sections, false).filter(|_| self.is_bulk());
-                let out = match (output, engine) {
-                    // Scores must not be rounded to bf16, and are few.
-                    (Output::Logits { .. }, _) => scores,
-                    (_, Some(engine)) => return self.project_bulk(projection, engine, work),
-                    (Output::Plain, _) => wide,
-                    (Output::Gated(_), _) => branch,
-                    (Output::Residual, _) => normed,
+                if let Some(engine) = self.engine(layer) {
+                    return self.project_bulk(projection, engine, regrouped, work);
+                }
+                let out = match output {
+                    Output::Logits { .. } => scores,
+                    Output::Plain => wide,
+                    Output::Gated(_) => branch,
+                    Output::Residual => normed,
                 };
                 let (input, count) = (self.input(projection), (meta::ROWS, rows));
                 work.push(self.project(
@@ -109,7 +142,9 @@ impl Program<'_> {
                     [input, out],
                 ));
             }
-            Layer::Attend { shape, table, cache } => self.attend(*shape, table, &self.caches[*cache], work),
+            Layer::Attend { shape, table, cache } => {
+                self.attend(Shape { regroups: regrouped[1], ..*shape }, table, &self.caches[*cache], work)
+            }
             Layer::Recur { delta, table, cache } => self.recur(*delta, table, &self.caches[*cache], work),
             Layer::Experts(mixture) => {
                 let step = (self.extent.phase, rows, self.is_bulk());
@@ -174,10 +209,11 @@ impl Program<'_> {
         )
     }
 
-    fn normalise(&self, norm: &Gains) -> Work {
+    fn normalise(&self, norm: &Gains, regroups: bool) -> Work {
         let (width, padded) = (self.layers.width, self.layers.padded_width());
-        let kernel = Normalise { isa: self.target.isa, width, padded, epsilon: norm.epsilon };
-        launch(kernel, [self.extent.rows, 1, 1], &[&norm.weights, &self.scratch.stream, &self.scratch.normed])
+        let kernel = Normalise { isa: self.target.isa, width, padded, epsilon: norm.epsilon, regroups };
+        let Scratch { stream, normed, .. } = self.scratch;
+        launch(kernel, [self.extent.rows, 1, 1], &[&norm.weights, stream, normed, normed])
     }
 
     fn stage(&self, norm: &Gains, picked: bool) -> Work {
@@ -209,7 +245,13 @@ impl Program<'_> {
         launch(kernel, [live.div_ceil(kernel.rows), kernel.groups(), 1], &buffers)
     }
 
-    fn project_bulk(&self, projection: &Projection, engine: Engine, work: &mut Vec<Work>) {
+    fn project_bulk(
+        &self,
+        projection: &Projection,
+        engine: Engine,
+        regrouped: [bool; 2],
+        work: &mut Vec<Work>,
+    ) {
         let (Scratch { stream, wide, branch, .. }, Projection { weights, bias, .. }) =
             (self.scratch, projection);
         let (kind, activation, out) = match projection.output {
@@ -218,12 +260,17 @@ impl Program<'_> {
             _ => (Kind::Plain, None, wide),
         };
         let (bias, input) = (bias.as_ref(), (self.input(projection), self.extent.rows));
-        Product { engine, weights, bias, kind, activation, input, out }.work(self.target, self.scratch, work);
+        let regrouped = [regrouped[0], regrouped[1] && activation.is_some()];
+        Product { engine, weights, bias, kind, activation, input, out, regrouped }.work(
+            self.target,
+            self.scratch,
+            work,
+        );
     }
 
     fn attend(&self, shape: Shape, table: &Buffer, cache: &Buffer, work: &mut Vec<Work>) {
         let Scratch { wide, branch, partials, arrivals, .. } = self.scratch;
-        let Extent { phase, rows, bands, band_rows, single, spans, .. } = self.extent;
+        let Extent { phase, bands, band_rows, single, spans, .. } = self.extent;
         let fused = single && phase == Phase::Decode && !shape.borrows;
         if !fused {
             work.push(self.append(shape, table, cache));
@@ -233,22 +280,28 @@ impl Program<'_> {
         Attention::new(self.target, shape, phase)
             .narrowed(band_rows, fused)
             .work(bands, spans, &operands, work);
-        if shape.gated {
-            let (runs, staged) = (shape.gate_quads(), shape.output_words() / 4);
-            let kernel = Damp { isa: shape.isa, runs, stride: shape.input_quads(), staged };
-            work.push(launch(kernel, [runs.div_ceil(UNITS), rows, 1], &[wide, branch]));
-        }
     }
 
     fn recur(&self, delta: Delta, table: &Buffer, slots: &Buffer, work: &mut Vec<Work>) {
         let (Scratch { wide, branch, prepared, results, .. }, meta) = (self.scratch, self.meta);
         let (convolve, recur, finish) = (Convolve(delta), Recur(delta), Finish(delta));
-        let Extent { rows, segments, applied, .. } = self.extent;
-        work.extend([
-            launch(convolve, [convolve.groups(), applied, 1], &[meta, table, wide, slots, prepared]),
-            launch(recur, [recur.groups(), segments, 1], &[meta, wide, prepared, prepared, slots, results]),
-            launch(finish, [finish.groups(), rows, 1], &[table, wide, results, branch]),
-        ]);
+        let Extent { phase, rows, segments, applied, plain, .. } = self.extent;
+        // Clusters only pay while multiprocessors would otherwise be idle.
+        let parts =
+            if self.target.hopper && rows * delta.value_heads <= self.target.processors { 4 } else { 1 };
+        if let Some(step) = Step::fitting(delta, parts).filter(|_| plain) {
+            let buffers = [meta, table, wide, slots, branch];
+            return work.push(launch(step, [delta.value_heads * step.parts, rows, 1], &buffers));
+        }
+        work.push(launch(convolve, [convolve.groups(), applied, 1], &[meta, table, wide, slots, prepared]));
+        let buffers = [meta, wide, prepared, prepared, slots, results];
+        if phase == Phase::Prefill && delta.is_chunked() {
+            work.push(launch(Solve(delta), Solve(delta).grid(rows, segments), &[meta, prepared, prepared]));
+            work.push(launch(Leap(delta), [Leap(delta).groups(), segments, 1], &buffers));
+        } else {
+            work.push(launch(recur, [recur.groups(), segments, 1], &buffers));
+        }
+        work.push(launch(finish, [finish.groups(), rows, 1], &[table, wide, results, branch]));
     }
 
     fn pick(&self, ending: &Ending, work: &mut Vec<Work>) {

@@ -122,9 +122,13 @@ impl Scratch<usize> {
         let matrices = || outline.projections().map(|projection| projection.weights.sections);
         let width = outline.padded_width();
         let extra = Extra::new(outline);
-        let mut engines = matrices().map(|sections| Engine::new(target, sections, false));
-        let converts = target.hopper && extra.ways > 0
-            || engines.any(|engine| matches!(engine, Some(Engine::Cooperative(_) | Engine::Warpgroup)));
+        let routed = outline.layers.iter().filter_map(|layer| match layer {
+            Layer::Experts(mixture) => Some(Engine::new(target, mixture.products[0].0.sections, true)),
+            _ => None,
+        });
+        let mut engines = matrices().map(|sections| Engine::new(target, sections, false)).chain(routed);
+        let converts =
+            engines.any(|engine| matches!(engine, Some(Engine::Cooperative(_) | Engine::Warpgroup)));
         let is_written = |own: &&Projection<Stack, _>| {
             let engine = Engine::new(target, own.weights.sections, false);
             !matches!(own.output, Output::Gated(_)) || matches!(engine, Some(Engine::Cublas { .. }))

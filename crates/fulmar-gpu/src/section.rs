@@ -7,8 +7,8 @@
 //!
 //! A quantised tile and chunk holds one *record* per lane: each side's codes, then one word of steps
 //! if scales are nested. The lanes' whole quads are interleaved, then their remaining words. Codes are
-//! split into planes of 1, 2, 4 or 8 bits, with columns `2i` and `2i + 1` lying 16 bits apart so that
-//! one mask yields a pair. A gf4 word is one run, with half its scale on top of each 16 bits.
+//! split into planes of 1, 2, 4 or 8 bits, and each *four* of columns takes the same bits of a word's bytes.
+//! Columns `2i` and `2i + 1` lie 16 bits apart, so one mask yields a pair. A gf4 word is one run, with half its scale on top of each 16 bits.
 //!
 //! After the records come the *outer* factors: for each tile, span of columns and `g`, both sides'
 //! scales and then their offsets, padded to whole words.
@@ -22,6 +22,8 @@ pub struct Section {
     pub layout: Layout,
     pub first_tile: usize,
     pub tiles: usize,
+    /// Tiles at the end of its last matrix that hold no weights.
+    pub padding: usize,
     pub chunks: usize,
     /// Offset in the buffer, in words.
     pub start: usize,
@@ -50,6 +52,10 @@ impl Sections {
 
     pub fn chunks(&self) -> usize {
         self.get(0).chunks
+    }
+
+    pub fn padding(&self) -> usize {
+        self.get(self.len() - 1).padding
     }
 
     pub fn words(&self) -> usize {
@@ -151,9 +157,14 @@ pub const fn planes(bits: usize) -> &'static [usize] {
     }
 }
 
-/// The word, and the bit in it, at which a plane of `width` bits holds pair `pair` of 16.
-pub fn place(pair: usize, width: usize) -> (usize, usize) {
-    (pair * width / 16, pair * width % 16)
+/// The word, and the bit in each of its bytes, at which a plane of `width` bits holds four `four` of 8.
+pub fn place(four: usize, width: usize) -> (usize, usize) {
+    (four * width / 8, four * width % 8)
+}
+
+/// The first bit of the byte that holds element `element` of a four.
+pub fn byte_of(element: usize) -> usize {
+    element % 4 / 2 * 8 + element % 2 * 16
 }
 
 /// The bit and width, in a record's word of steps, of one side's step for the group of column `column`

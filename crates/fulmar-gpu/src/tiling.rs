@@ -29,18 +29,27 @@ fn class(target: &Target, rows: usize) -> usize {
     classes(target).into_iter().position(|most| rows <= most).unwrap_or(2)
 }
 
+/// With few tiles, two workgroups on each halve the time that it takes to read a large batch.
+fn last_class(target: &Target, sections: Sections, output: Output) -> usize {
+    if target.isa.ptx && 2 * Project::busy_tiles(sections, output) <= target.processors { 1 } else { 2 }
+}
+
 /// The kernel for `live` rows, with no norm or bias.
 pub fn projection(target: &Target, sections: Sections, output: Output, live: usize) -> Project {
-    let (isa, rows) = (target.isa, classes(target)[class(target, live)]);
+    let (isa, rows) =
+        (target.isa, classes(target)[class(target, live).min(last_class(target, sections, output))]);
     let tiling = match target.choices.is_empty() {
         true => untuned(target, sections, output, rows),
         false => of_class(&site(target, sections, output).chosen(&target.choices), class(target, rows)),
     };
     let (sets, Tiling { warps, tiles, depth }) = (Project::sets_for(output), tiling);
     let (whole, mut resident, mut unpacked) = (warps * depth >= sections.chunks(), None, 0);
+    // A quantised gate in small workgroups has registers to spare, for loads that the assembler would make one by one.
+    let streams = isa.ptx && sets == 2 && warps == 4 && !whole && sections.held() <= LIGHT;
     if let Some((needed, most)) = one_wave(target, sections, output, rows, tiling) {
         // More than one chunk would crowd out the next kernel, unless multiprocessors are left for that.
-        let wanted = if 2 * sections.tiles() / sets / tiles <= target.processors { depth } else { 1 };
+        let wanted =
+            if 2 * Project::busy_tiles(sections, output) / tiles <= target.processors { depth } else { 1 };
         let needed = |chunks: usize| needed + (20 + 4 * (sections.len() - 1) * depth) * tiles * chunks;
         unpacked = (1..=wanted).rfind(|&chunks| whole && needed(chunks) <= most).unwrap_or(0);
         let needed = needed(unpacked).max(64).next_multiple_of(8);
@@ -53,6 +62,8 @@ pub fn projection(target: &Target, sections: Sections, output: Output, live: usi
         // With few workgroups, each unit may as well have 64 registers. The assembler then issues a chunk's loads
         // together, where it would otherwise wait for each.
         resident = Some(32 / warps);
+    } else if streams && rows == 16 && tiles * depth == 1 {
+        resident = Some(3);
     }
     // The barrier after copying the row would hold up warps that stream their weights.
     let wanted = live == 1 && (!isa.ptx || whole || is_wide(target, sections));
@@ -70,6 +81,8 @@ pub fn projection(target: &Target, sections: Sections, output: Output, live: usi
         lone,
         resident,
         unpacked,
+        doubled: rows == 1,
+        gathers: streams && rows == 8 && !lone,
     }
 }
 
@@ -95,7 +108,7 @@ fn one_wave(
     Tiling { warps, tiles, depth }: Tiling,
 ) -> Option<(usize, usize)> {
     let (sets, held) = (Project::sets_for(output), sections.usual_held());
-    let groups = (sections.tiles() / sets / tiles).div_ceil(target.processors);
+    let groups = (Project::busy_tiles(sections, output) / tiles).div_ceil(target.processors);
     let (needed, most) =
         (tiles * depth * held + 22, (REGISTERS / (groups * 32 * sets * warps) / 8 * 8).min(128));
     let enough = warps * depth * (1 + usize::from(is_wide(target, sections))) >= sections.chunks();
@@ -105,13 +118,13 @@ fn one_wave(
 
 fn untuned(target: &Target, sections: Sections, output: Output, rows: usize) -> Tiling {
     let sets = Project::sets_for(output);
-    let (chunks, features) = (sections.chunks(), sections.tiles() / sets);
+    let (chunks, features) = (sections.chunks(), Project::busy_tiles(sections, output));
     let light = sections.usual_held() <= LIGHT;
     // With few tiles, more warps must share each to keep enough loads in flight.
     let few = features <= 2 * target.processors || (light && sets == 2);
     // With very many, and nested scales to decode, small workgroups are faster.
     let nested = sections.iter().all(|section| section.quant().is_some_and(|quant| quant.nesting.is_some()));
-    let many = (target.isa.ptx || sets == 1) && nested && sets * features >= 8 * target.processors;
+    let many = nested && sets * features >= 8 * target.processors;
     let small = many || is_wide(target, sections);
     let most = if small { 4 } else { if few { 16 } else { 8 }.min(target.units / 32) / sets };
     let warps = chunks.div_ceil(chunks.div_ceil(most.min(chunks)));
@@ -122,9 +135,12 @@ fn untuned(target: &Target, sections: Sections, output: Output, rows: usize) -> 
     let heavy_input = match target.isa.ptx {
         true if many => sets == 2 && rows != 16,
         true => rows > 16,
-        false => light && (many || rows < 8 || sections.usual_held() <= 12),
+        false => light && (many || rows == 4 || rows == 8 && sections.usual_held() <= 12),
     };
-    let pays = heavy_input && 10 * features / 2 >= 9 * target.processors;
+    // A workgroup of 32 rows fills a multiprocessor, so half as many may save a whole wave.
+    let enough =
+        if rows == 32 { features > target.processors } else { 10 * features / 2 >= 9 * target.processors };
+    let pays = heavy_input && enough;
     let tiles = if even && room && pays { 2 } else { 1 };
     // Many warps hide latency better than deep ones, so depth only makes up for a lack of them.
     let crowded = features / tiles * sets * warps > 24 * target.processors;
@@ -157,8 +173,10 @@ pub fn site(target: &Target, sections: Sections, output: Output) -> Site {
     let mut knobs = vec![Knob::new("warps", warps, defaults[0].warps)];
     for (class, (rows, default)) in classes.into_iter().zip(defaults).enumerate() {
         let divides = |&tiles: &usize| sections.iter().all(|section| section.tiles.is_multiple_of(tiles));
-        let tiles = Knob::new(format!("tiles@{rows}"), [1, 2, 4].into_iter().filter(divides), default.tiles);
-        let depth = Knob::new(format!("depth@{rows}"), 1..=chunks.min(4), default.depth);
+        let most = if class <= last_class(target, sections, output) { 4 } else { 0 };
+        let choices = [1, 2, 4].into_iter().filter(|tiles| *tiles <= most && divides(tiles));
+        let tiles = Knob::new(format!("tiles@{rows}"), choices, default.tiles);
+        let depth = Knob::new(format!("depth@{rows}"), 1..=chunks.min(most), default.depth);
         knobs.extend([tiles, depth].map(|knob| Knob { only: Some(class), ..knob }));
     }
     let (isa, room) = (target.isa, target.shared_bytes);

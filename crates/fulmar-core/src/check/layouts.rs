@@ -19,6 +19,9 @@ pub fn cases() -> Vec<Case> {
         let plan = single((name, layout)).1;
         cases.push(compare(format!("shape/rows-{name}"), plan, CacheFormat::Bf16, row_counts));
     }
+    // Wide enough that a device streams the gate, and does not hold all of it.
+    let gate = Model::new(1024).feed_forward(256, Silu, [Layout::Quant(Quant::Q4_K); 3]).finish();
+    cases.push(compare("shape/rows-wide-gate", gate, CacheFormat::Bf16, row_counts));
     cases
 }
 

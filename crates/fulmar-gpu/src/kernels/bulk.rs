@@ -4,7 +4,7 @@ use super::{
     Float4, Isa, Quad, Real, TILE, UNITS,
     experts::gated_run,
     kernel,
-    primitives::{block_sum, pack_run, release, slot, wait},
+    primitives::{block_sum, pack_run, release, slot, stage_run, wait},
     weights::{code_tables, fetch, holds, values},
 };
 use crate::section::Sections;
@@ -18,12 +18,19 @@ pub struct Normalise {
     pub width: usize,
     pub padded: usize,
     pub epsilon: Real,
+    pub regroups: bool,
 }
 
-kernel!(Normalise => normalise_kernel::NormaliseKernel(gains, stream, staged), |_| UNITS);
+kernel!(Normalise => normalise_kernel::NormaliseKernel(gains, stream, staged, words), |_| UNITS);
 
 #[cube(launch_unchecked)]
-fn normalise_kernel(gains: &[Float4], stream: &[Float4], staged: &mut [Quad], #[comptime] config: Normalise) {
+fn normalise_kernel(
+    gains: &[Float4],
+    stream: &[Float4],
+    staged: &mut [Quad],
+    words: &mut [u32],
+    #[comptime] config: Normalise,
+) {
     release(config.isa);
     wait(config.isa);
     let runs = comptime!(config.padded / 8);
@@ -55,7 +62,13 @@ fn normalise_kernel(gains: &[Float4], stream: &[Float4], staged: &mut [Quad], #[
             for element in 0..8usize {
                 held[8 * step + element] *= factor;
             }
-            staged[first + slot(run)] = pack_run(&held, comptime!(8 * step), config.isa);
+            stage_run(
+                staged,
+                words,
+                first + run,
+                pack_run(&held, comptime!(8 * step), config.isa),
+                config.regroups,
+            );
         }
     }
 }

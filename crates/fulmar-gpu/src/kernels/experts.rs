@@ -5,7 +5,9 @@
 
 use super::{
     Float4, Isa, Kernel, Quad, TILE, kernel,
-    multiply::{Term, add_term, land, lane_rows, lift, over_warps, pitch, share_sums, tile_sums},
+    multiply::{
+        Term, add_term, land, lane_rows, lift, over_warps, pitch, settle_sums, share_sums, tile_sums,
+    },
     primitives::{filled, pack, pack_run, pair_slot, publish, published, release, sigmoid, unpack_run, wait},
     project::{Tiling, activate},
     route::{Route, expert_at, factor, record, write_ways},
@@ -27,8 +29,6 @@ pub struct Expert {
     pub bias: bool,
     pub experts: usize,
     pub ways: usize,
-    /// Features of a gate, without its padding.
-    pub hidden: usize,
     pub source: Source,
     /// A bundle is one pair, whose row of input is copied to shared memory.
     pub lone: bool,
@@ -142,8 +142,8 @@ fn expert_kernel(
             terminate!();
         }
         // Tiles of padding give zeros.
-        if comptime!(config.hidden < config.expert_tiles() * TILE) {
-            if CUBE_POS_X as usize * TILE >= config.hidden {
+        if comptime!(config.sections.padding() > 0) {
+            if CUBE_POS_X as usize >= comptime!(config.expert_tiles() - config.sections.padding()) {
                 let tile = bundle * comptime!(config.expert_tiles()) + CUBE_POS_X as usize;
                 if unit < 8 {
                     out[pair_slot(8 * tile + unit)] = 0u32;
@@ -301,6 +301,12 @@ pub fn sweep(
                 fetch_stage(quads, words, tile, chunk + depth * warps, held, stage, config);
             }
         }
+    }
+    #[unroll]
+    for slab in 0..comptime!(config.slabs()) {
+        let (each, section) =
+            comptime!((tile_sums(config.isa, config.rows), config.sections.get(config.slab(slab).1)));
+        settle_sums(&mut sums, comptime!(slab * each), each, section, config.isa);
     }
     share_sums(&sums, partial, comptime!(config.slabs()), config.rows, config.isa);
 }

@@ -132,6 +132,17 @@ impl Gemm {
         usize::from(self.matrix.is_roomy())
     }
 
+    /// Whether there are registers to load each chunk while the last is still in use. Anything less gains nothing on
+    /// NVIDIA, where using one load waits for all that have been issued.
+    fn is_doubled(&self) -> bool {
+        self.matrix.is_roomy() && self.rows <= 128 && self.task.sections.held() <= 32
+    }
+
+    /// Runs of input that are loaded at a time.
+    fn stretch(&self) -> usize {
+        if self.is_doubled() { 4 } else { 1 }
+    }
+
     /// Planes along the rows; the rest lie along the features.
     fn down(&self) -> usize {
         ((1 << (self.matrix.planes().ilog2() / 2)) * self.rows.div_ceil(Self::FEATURES))
@@ -176,15 +187,33 @@ fn gemm_kernel(
     let tile = share.weights((share.group * Gemm::TILES + unit / 32) / sets, unit / 32 % sets, task);
     let mut held = Array::<u32>::new(comptime!(sections.held()));
     fetch_any(&*quads, &*words, tile, 0usize, &mut held, 0usize, sections, isa);
+    let mut next = Array::<u32>::new(comptime!(sections.held()));
+    let (stretch, doubled) = comptime!((config.stretch(), config.is_doubled()));
+    if doubled {
+        fetch_any(
+            &*quads,
+            &*words,
+            tile,
+            comptime!(1.min(chunks - 1)).runtime(),
+            &mut next,
+            0usize,
+            sections,
+            isa,
+        );
+    }
     // Neighbouring rows would meet in the same banks.
     let own_row = unit / 32 * 8 + unit / 4 % 4 * 2 + unit / 16 % 2;
     let mut sources = Array::<usize>::new(parts);
-    let mut runs = Array::<Quad>::new(parts);
+    let mut runs = Array::<Quad>::new(comptime!(stretch * parts));
+    let mut coming = Array::<Quad>::new(comptime!(stretch * parts));
     #[unroll]
     for part in 0..parts {
         let source = share.target(order, 64 * part + own_row, task) / comptime!(task.ways());
         sources[part] = source * comptime!(16 * chunks) + unit % 4;
-        runs[part] = input[sources[part]];
+    }
+    load_runs(&*input, &sources, 0usize, &mut runs, config);
+    if doubled {
+        load_runs(&*input, &sources, stretch.runtime(), &mut coming, config);
     }
     // Of the rows, and then of the tiles.
     let mut factors = Shared::<[f32]>::new_slice(comptime!(config.rows + Gemm::TILES));
@@ -219,19 +248,38 @@ fn gemm_kernel(
 
     let mut weights = Array::<Half4>::new(4usize);
     decode(&held, &tables, tile, 1.0f32 / range, &mut weights, 0usize, task);
-    fill(&mut tiles, &weights, &runs, own_row, 0usize, config);
+    fill(&mut tiles, &weights, &runs, own_row, 0usize, 0usize, config);
     for chunk in 0..chunks {
         #[unroll]
         for run in 0..4usize {
             sync_cube();
-            fill(&mut tiles, &weights, &runs, own_row, 1usize, config);
-            #[unroll]
-            for part in 0..parts {
-                runs[part] = input[sources[part] + 4 * min(4 * chunk + run + 1, comptime!(4 * chunks - 1))];
+            fill(&mut tiles, &weights, &runs, own_row, run, 1usize, config);
+            if comptime!(!doubled) {
+                load_runs(&*input, &sources, 4 * chunk + comptime!(run + 1), &mut runs, config);
+            } else if comptime!(run == 3) {
+                #[unroll]
+                for index in 0..comptime!(stretch * parts) {
+                    runs[index] = coming[index];
+                }
+                #[unroll]
+                for word in 0..comptime!(sections.held()) {
+                    held[word] = next[word];
+                }
+                fetch_any(
+                    &*quads,
+                    &*words,
+                    tile,
+                    min(chunk + 2, comptime!(chunks - 1)),
+                    &mut next,
+                    0usize,
+                    sections,
+                    isa,
+                );
+                load_runs(&*input, &sources, 4 * (chunk + 2), &mut coming, config);
             }
             multiply(&tiles, &mut operands, &sums, 0usize, config);
             decode(&held, &tables, tile, 1.0f32 / range, &mut weights, comptime!((run + 1) % 4), task);
-            if comptime!(run == 2) {
+            if comptime!(run == 2 && !doubled) {
                 fetch_any(
                     &*quads,
                     &*words,
@@ -245,13 +293,30 @@ fn gemm_kernel(
             }
             sync_cube();
             multiply(&tiles, &mut operands, &sums, 1usize, config);
-            fill(&mut tiles, &weights, &runs, own_row, 0usize, config);
+            fill(&mut tiles, &weights, &runs, own_row, comptime!(run + 1), 0usize, config);
         }
     }
     if comptime!(config.lag() == 1) {
         multiply(&tiles, &mut operands, &sums, 0usize, config);
     }
     finish(&sums, &factors, &share, bias, order, out, config);
+}
+
+/// Loads a stretch of this unit's runs from run `first` on. Those past the end repeat the last.
+#[cube]
+fn load_runs(
+    input: &[Quad],
+    sources: &Array<usize>,
+    first: usize,
+    runs: &mut Array<Quad>,
+    #[comptime] config: Gemm,
+) {
+    let parts = comptime!(config.rows / 64);
+    let first = min(first, comptime!(4 * config.task.sections.chunks() - config.stretch()));
+    #[unroll]
+    for index in 0..comptime!(config.stretch() * parts) {
+        runs[index] = input[sources[comptime!(index % parts)] + 4 * first + comptime!(index / parts * 4)];
+    }
 }
 
 /// Decodes a run on each side, each as two vectors.
@@ -285,6 +350,7 @@ fn fill(
     weights: &Array<Half4>,
     runs: &Array<Quad>,
     own_row: usize,
+    #[comptime] run: usize,
     #[comptime] half: usize,
     #[comptime] config: Gemm,
 ) {
@@ -297,8 +363,9 @@ fn fill(
     }
     #[unroll]
     for part in 0..comptime!(config.rows / 64) {
-        let mut two = Vector::<u32, Const<2>>::new(runs[part].extract(comptime!(2 * half)));
-        two.insert(1usize, runs[part].extract(comptime!(2 * half + 1)));
+        let own = runs[comptime!(run % config.stretch() * config.rows / 64 + part)];
+        let mut two = Vector::<u32, Const<2>>::new(own.extract(comptime!(2 * half)));
+        two.insert(1usize, own.extract(comptime!(2 * half + 1)));
         tiles[(64 * part + own_row) * Gemm::PITCH + column] = Half4::reinterpret(two);
     }
 }

@@ -43,7 +43,9 @@ pub mod segment {
     pub const TENTATIVE: usize = 5;
     /// Its first row among all that are applied.
     pub const FIRST_APPLIED: usize = 6;
-    pub const WORDS: usize = 7;
+    /// The tokens that the slot's state has absorbed.
+    pub const SETTLED: usize = 7;
+    pub const WORDS: usize = 8;
     pub const FRESH: u32 = u32::MAX;
 }
 

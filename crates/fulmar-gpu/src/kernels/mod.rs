@@ -19,6 +19,7 @@
 
 pub mod attention;
 pub mod bulk;
+pub mod cluster;
 pub mod combine;
 pub mod delta;
 pub mod draft;
@@ -27,6 +28,7 @@ pub mod gemm;
 pub mod join;
 pub mod meta;
 pub mod multiply;
+pub mod pairs;
 pub mod primitives;
 pub mod project;
 pub mod route;
@@ -123,19 +125,24 @@ pub trait Kernel: Debug + Send + Sync {
     fn resident(&self) -> Option<usize> {
         None
     }
+    /// Consecutive workgroups that run together and see each other's shared memory. Only Hopper has more than one.
+    fn cluster(&self) -> usize {
+        1
+    }
     fn buffers(&self) -> usize;
     fn define(&self, properties: &Arc<DeviceProperties>) -> KernelDefinition;
 }
 
 /// Ties a configuration type to the kernel that takes it as its last argument.
 macro_rules! kernel {
-    ($config:ty => $module:ident::$name:ident($($buffer:ident),*), |$this:pat_param| $units:expr $(, $resident:expr)?) => {
+    ($config:ty => $module:ident::$name:ident($($buffer:ident),*), |$this:pat_param| $units:expr $(, $resident:expr $(, $cluster:expr)?)?) => {
         impl $crate::kernels::Kernel for $config {
             fn key(&self) -> $crate::kernels::Key {
                 $crate::kernels::Key::of(self)
             }
 
             fn units(&self) -> usize {
+                #[allow(unused_variables)] // Only a later expression may need it.
                 let $this = self;
                 $units
             }
@@ -143,7 +150,12 @@ macro_rules! kernel {
             $(fn resident(&self) -> Option<usize> {
                 let $this = self;
                 $resident
-            })?
+            }
+
+            $(fn cluster(&self) -> usize {
+                let $this = self;
+                $cluster
+            })?)?
 
             fn buffers(&self) -> usize {
                 [$(stringify!($buffer)),*].len()

@@ -2,10 +2,11 @@
 
 use super::{
     Float4, Isa, Quad, TILE,
+    pairs::{packed, regain, remainder},
     primitives::{dot_run, group_sum, mma_runs},
-    weights::{packed, remainder, values},
+    weights::values,
 };
-use crate::section::Sections;
+use crate::section::{Section, Sections};
 use cubecl::prelude::*;
 use fulmar_core::{Float, Layout};
 
@@ -55,6 +56,21 @@ pub fn add_term(
                 sums[sum] = dot_run(&weights, widened.index(x), sums[sum]);
             }
         }
+    }
+}
+
+/// Finishes `count` sums from `first` on, whose terms came from a section.
+#[cube]
+pub fn settle_sums(
+    sums: &mut Array<f32>,
+    #[comptime] first: usize,
+    #[comptime] count: usize,
+    #[comptime] section: Section,
+    #[comptime] isa: Isa,
+) {
+    #[unroll]
+    for index in first..comptime!(first + count) {
+        sums[index] *= comptime!(regain(section, isa));
     }
 }
 

@@ -88,6 +88,12 @@ pub fn prefetch_words(words: &[u32], first: usize, count: usize, #[comptime] isa
     }
 }
 
+/// Asks for the line that holds a float to be brought into the second-level cache. PTX only.
+#[cube]
+pub fn prefetch_line(floats: &[f32], index: usize) {
+    gpu_asm!("prefetch.global.L2 [{at}];", at = in(_) &floats[index], options(nomem));
+}
+
 /// The shared-memory address of the first quad. PTX only.
 #[cube]
 pub fn address(quads: &Shared<[Quad]>) -> u32 {
@@ -174,6 +180,32 @@ pub fn slot(run: usize) -> usize {
 #[cube]
 pub fn pair_slot(pair: usize) -> usize {
     slot(pair / 4) * 4 + pair % 4
+}
+
+/// [`pair_slot`] in *regrouped* order, which has the words of each four quads transposed. A lane's weights all come
+/// from its own 32 columns, whereas `wgmma` deals each quad of input to four lanes.
+#[cube]
+pub fn regrouped_slot(pair: usize) -> usize {
+    pair / 64 * 64 + pair % 16 * 4 + pair / 16 % 4
+}
+
+/// Stages a run in either order. `quads` and `words` are the same buffer.
+#[cube]
+pub fn stage_run(
+    quads: &mut [Quad],
+    words: &mut [u32],
+    run: usize,
+    values: Quad,
+    #[comptime] regrouped: bool,
+) {
+    if regrouped {
+        #[unroll]
+        for pair in 0..4usize {
+            words[regrouped_slot(4 * run) + 4 * pair] = values.extract(pair);
+        }
+    } else {
+        quads[slot(run)] = values;
+    }
 }
 
 /// The first of two packed bf16 values.
@@ -312,6 +344,33 @@ pub fn mma(a: Quad, b0: u32, b1: u32, c: Float4) -> Float4 {
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {out}, {a}, {{{b0}, {b1}}}, {c};",
         out = out(_) out, a = in(_) read::<Quad>(a), b0 = in(_) read::<u32>(b0), b1 = in(_) read::<u32>(b1), c = in(_) read::<Float4>(c), options(nomem),
     );
+    out
+}
+
+/// The four sums of tile `tile`.
+#[cube]
+pub fn four(sums: &Array<f32>, #[comptime] tile: usize) -> Float4 {
+    let mut out = Float4::new(0.0f32);
+    #[unroll]
+    for index in 0..4usize {
+        out.insert(index, sums[4 * tile + index]);
+    }
+    out
+}
+
+#[cube]
+pub fn set_four(sums: &mut Array<f32>, #[comptime] tile: usize, values: Float4, #[comptime] halves: usize) {
+    #[unroll]
+    for index in 0..comptime!(2 * halves) {
+        sums[4 * tile + index] = values.extract(index);
+    }
+}
+
+/// Transposes an 8 x 8 matrix of which lane `4g + t` holds pair `t` of row `g`. PTX only.
+#[cube]
+pub fn transposed(pair: u32) -> u32 {
+    let out: u32;
+    gpu_asm!("movmatrix.sync.aligned.m8n8.trans.b16 {out}, {pair};", out = out(_) out, pair = in(_) read::<u32>(pair), options(nomem));
     out
 }
 

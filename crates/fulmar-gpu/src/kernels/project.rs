@@ -5,11 +5,14 @@
 
 use super::{
     Float4, Isa, Kernel, Quad, Real, TILE, kernel,
-    multiply::{Term, add_term, land, lane_rows, lift, over_warps, pitch, share_sums, tile_sums},
+    multiply::{
+        Term, add_term, land, lane_rows, lift, over_warps, pitch, settle_sums, share_sums, tile_sums,
+    },
+    pairs::packed,
     primitives::{filled, pack, pair_slot, release, sigmoid, unpack_run, wait},
-    steering::pinned,
+    steering::{fence_registers, pinned},
     stream::{inverse_size, stage_pair},
-    weights::{code_tables, fetch, holds, packed, prefetch},
+    weights::{code_tables, fetch, holds, prefetch},
 };
 use crate::section::Sections;
 use cubecl::prelude::*;
@@ -35,6 +38,11 @@ pub struct Project {
     pub resident: Option<usize>,
     /// Chunks that a warp unpacks while the previous kernel still runs, if it holds all of its chunks at once.
     pub unpacked: usize,
+    /// The next weights are fetched before the product, which takes a copy of the last. Depth cannot do that where
+    /// using one load waits for all that have been issued, as on NVIDIA's Vulkan.
+    pub doubled: bool,
+    /// All of a chunk's input is loaded before any is used. The assembler would sooner save registers.
+    pub gathers: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,9 +105,14 @@ impl Project {
         if self.lone { 1 } else { self.rows }
     }
 
+    /// Tiles in a row of output that take any work. A gate's padding takes none.
+    pub fn busy_tiles(sections: Sections, output: Output) -> usize {
+        if Self::sets_for(output) == 2 { sections.tiles() / 2 - sections.padding() } else { sections.tiles() }
+    }
+
     /// Workgroups for each `rows` rows.
     pub fn groups(&self) -> usize {
-        self.sections.tiles() / self.sets() / self.tiling.tiles
+        Self::busy_tiles(self.sections, self.output).div_ceil(self.tiling.tiles)
     }
 }
 
@@ -216,35 +229,55 @@ fn project_kernel(
                 #[unroll]
                 for stage in 0..depth {
                     let chunk = warp + (round * depth + stage) * warps;
-                    if in_range(chunk, index, config) {
-                        let rows = if config.lone { near.as_slice() } else { input };
-                        if comptime!(stage < config.unpacked(index)) {
-                            let plain = comptime!(Project { sections: sections.as_bf16(), ..config });
-                            multiply(
-                                &ready, &tables, rows, first_row, live, chunk, &mut sums, stage, index, plain,
-                            );
-                        } else {
-                            multiply(
-                                &held, &tables, rows, first_row, live, chunk, &mut sums, stage, index, config,
-                            );
-                        }
+                    let mut current = Array::<u32>::new(comptime!(config.held()));
+                    #[unroll]
+                    for word in 0..comptime!(config.held()) {
+                        current[word] = held[word];
                     }
-                    if comptime!(rounds > 1) {
-                        if round + 1 < rounds {
-                            fetch_stage(
-                                quads,
-                                words,
-                                tile,
-                                chunk + depth * warps,
-                                lane,
-                                &mut held,
-                                stage,
-                                index,
-                                config,
-                            );
+                    #[unroll]
+                    for turn in 0..2usize {
+                        if comptime!((turn == 0) == config.doubled) {
+                            if comptime!(rounds > 1) && round + 1 < rounds {
+                                fetch_stage(
+                                    quads,
+                                    words,
+                                    tile,
+                                    chunk + depth * warps,
+                                    lane,
+                                    &mut held,
+                                    stage,
+                                    index,
+                                    config,
+                                );
+                            }
+                        } else if in_range(chunk, index, config) {
+                            let rows = if config.lone { near.as_slice() } else { input };
+                            if comptime!(stage < config.unpacked(index)) {
+                                let plain = comptime!(Project { sections: sections.as_bf16(), ..config });
+                                multiply(
+                                    &ready, &tables, rows, first_row, live, chunk, &mut sums, stage, index,
+                                    plain,
+                                );
+                            } else {
+                                multiply(
+                                    &current, &tables, rows, first_row, live, chunk, &mut sums, stage, index,
+                                    config,
+                                );
+                            }
                         }
                     }
                 }
+            }
+            settle_sums(&mut sums, 0usize, comptime!(tiles * per_tile), comptime!(sections.get(index)), isa);
+        }
+    }
+
+    let (features, idle) = comptime!((set_tiles * TILE, (set_tiles - config.groups() * tiles) * TILE / 2));
+    if comptime!(idle > 0) {
+        if CUBE_POS_Y == 0 {
+            for item in range_stepped(unit, present * idle, units) {
+                out[pair_slot((first_row + item / idle + 1) * comptime!(features / 2) - 1 - item % idle)] =
+                    0u32;
             }
         }
     }
@@ -255,7 +288,6 @@ fn project_kernel(
 
     // Each unit finishes a pair of features, so 8 units cover one row of a tile.
     let items = comptime!(config.most_rows() * tiles * 8);
-    let features = comptime!(set_tiles * TILE);
     #[unroll]
     for pass in 0..comptime!(items.div_ceil(units)) {
         let item = pass * units + unit;
@@ -385,15 +417,27 @@ fn multiply(
     let (isa, sections, inputs) =
         comptime!((config.isa, config.sections, lane_rows(config.isa, config.rows)));
     let (tiles, lane) = (config.tiling.tiles, UNIT_POS as usize % 32);
+    let mut all = Array::<Quad>::new(comptime!(4 * inputs));
+    let group = comptime!(if config.gathers { 4usize } else { 1 });
     #[unroll]
     for run in 0..4usize {
+        if comptime!(run % group == 0) {
+            #[unroll]
+            for at in comptime!(run * inputs)..comptime!((run + group) * inputs) {
+                // Rows past the last repeat it, which costs no extra memory traffic.
+                let (own, x) = comptime!((at / inputs, at % inputs));
+                let row = first_row + min(if isa.ptx { 8 * x + lane / 4 } else { x.runtime() }, live - 1);
+                all[at] = input[(row * comptime!(sections.chunks()) + chunk) * 16 + 4 * own + lane % 4];
+            }
+            if config.gathers {
+                fence_registers();
+            }
+        }
         let mut xs = Array::<Quad>::new(inputs);
         let mut widened = Sequence::<Array<f32>>::new();
         #[unroll]
         for x in 0..inputs {
-            // Rows past the last repeat it, which costs no extra memory traffic.
-            let row = first_row + min(if isa.ptx { 8 * x + lane / 4 } else { x.runtime() }, live - 1);
-            xs[x] = input[(row * comptime!(sections.chunks()) + chunk) * 16 + 4 * run + lane % 4];
+            xs[x] = all[run * inputs + x];
             if !isa.ptx {
                 widened.push(unpack_run(xs[x]));
             }

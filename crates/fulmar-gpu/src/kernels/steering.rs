@@ -13,8 +13,8 @@ pub fn pinned(words: Quad) -> Quad {
     words
 }
 
-/// Keeps the assembler from moving earlier arithmetic past this point, with a branch that is always taken.
-/// CUDA 13.0 would otherwise put unpacking in among `wgmma`'s products, and then wait for each. PTX only.
+/// Keeps the assembler from moving earlier work past this point, with a branch that is always taken.
+/// CUDA 13.0 would otherwise put unpacking in among `wgmma`'s products and wait for each, or put off loads. PTX only.
 #[cube]
 pub fn fence_registers() {
     gpu_asm!(

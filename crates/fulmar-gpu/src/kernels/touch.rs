@@ -1,10 +1,10 @@
 //! Small passes that touch up a projection's results, for the models that need them.
 
 use super::{
-    Isa, Quad, Real, UNITS,
+    Isa, Real, UNITS,
     join::Normal,
     kernel,
-    primitives::{block_sum, high, low, pack, pack_run, pair_slot, release, sigmoid, slot, unpack_run, wait},
+    primitives::{block_sum, high, low, pack, pair_slot, release, sigmoid, wait},
     project::activate,
 };
 use cubecl::prelude::*;
@@ -77,34 +77,6 @@ fn groups_kernel(gains: &[f32], rows: &mut [u32], sums: &mut [f32], #[comptime] 
 #[cube]
 pub fn limited(x: f32, #[comptime] limit: f32) -> f32 {
     select(x > limit, limit.runtime(), select(x < comptime!(-limit), comptime!(-limit).runtime(), x))
-}
-
-/// Multiplies staged rows by the sigmoid of the gates that start rows of bf16. A unit takes one run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Damp {
-    pub isa: Isa,
-    /// Runs in all: of gates, in a row of bf16, and in a staged row.
-    pub runs: usize,
-    pub stride: usize,
-    pub staged: usize,
-}
-
-kernel!(Damp => damp_kernel::DampKernel(projected, staged), |_| UNITS);
-
-#[cube(launch_unchecked)]
-fn damp_kernel(projected: &[Quad], staged: &mut [Quad], #[comptime] config: Damp) {
-    release(config.isa);
-    wait(config.isa);
-    let (run, row) = (CUBE_POS_X as usize * UNITS + UNIT_POS as usize, CUBE_POS_Y as usize);
-    if run < config.runs {
-        let gates = unpack_run(projected[row * config.stride + run]);
-        let mut values = unpack_run(staged[row * config.staged + slot(run)]);
-        #[unroll]
-        for element in 0..8usize {
-            values[element] *= sigmoid(gates[element], config.isa);
-        }
-        staged[row * config.staged + slot(run)] = pack_run(&values, 0usize, config.isa);
-    }
 }
 
 /// Stages the activation of rows of bf16 times some of the layer inputs. Its first buffer says at which

@@ -5,23 +5,23 @@
 //! whatever the shape of the workgroup.
 
 use super::{
-    Isa, Quad, TILE, UNITS,
+    Float4, Isa, Quad, TILE, UNITS,
     experts::gated_run,
     kernel,
+    pairs::{packed, regain},
     primitives::{
-        SWIZZLED_ROWS, address, copy, operand, pack_run, quad, read, release, slot, swizzled, wait,
+        SWIZZLED_ROWS, address, copy, operand, pack_run, quad, read, release, stage_run, swizzled, wait,
     },
     steering::fence_registers,
     task::{Kind, Share, Task},
-    weights::{code_tables, fetch_any, holds, packed, prefetch},
+    weights::{code_tables, fetch_any, holds, prefetch},
 };
 use cubecl::prelude::*;
 
 /// Chunks of weights that are prefetched at a time.
 const STRETCH: usize = 8;
 
-/// Copies staged rows for [`Warpgroup`]. A lane's weights all come from its own 32 columns, whereas `wgmma` deals
-/// each quad of input to four lanes. So the words of each four quads are transposed.
+/// Copies staged rows to [regrouped](super::primitives::regrouped_slot) order, unless their source could write that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Regroup {
     pub isa: Isa,
@@ -55,6 +55,8 @@ pub struct Warpgroup {
     pub depth: usize,
     /// At least 4.
     pub stages: usize,
+    /// A gate stages its product in regrouped order.
+    pub regroups: bool,
 }
 
 impl Warpgroup {
@@ -68,7 +70,7 @@ impl Warpgroup {
     }
 }
 
-kernel!(Warpgroup => warpgroup_kernel::WarpgroupKernel(quads, words, bias, order, bundles, input, out, stream),
+kernel!(Warpgroup => warpgroup_kernel::WarpgroupKernel(quads, words, bias, order, bundles, input, out, out_words),
     |this| 128 * this.teams);
 
 #[cube(launch_unchecked)]
@@ -80,10 +82,10 @@ fn warpgroup_kernel(
     bundles: &[u32],
     input: &[Quad],
     out: &mut [Quad],
-    stream: &mut [f32],
+    out_words: &mut [u32],
     #[comptime] config: Warpgroup,
 ) {
-    let Warpgroup { task, rows, teams, depth, stages } = comptime!(config);
+    let Warpgroup { task, rows, teams, depth, stages, .. } = comptime!(config);
     let (isa, sections, sets, chunks) =
         comptime!((task.isa, task.sections, task.sets(), task.sections.chunks()));
     // Products stay in flight from one statement to the next, so the compiler must not move their sums.
@@ -183,7 +185,14 @@ fn warpgroup_kernel(
     }
     gpu_asm!("wgmma.wait_group.sync.aligned 0;");
 
-    let mut addends = Vector::<f32, Const<2>>::new(-0.0f32);
+    // For each side, and then the factor on the sums.
+    let mut addends = Float4::new(-0.0f32);
+    #[unroll]
+    for index in 0..comptime!(sections.len()) {
+        if holds(tile, sections, index) {
+            addends.insert(2usize, comptime!(regain(sections.get(index), isa)).runtime());
+        }
+    }
     #[unroll]
     for side in 0..comptime!(2 * usize::from(task.bias)) {
         addends.insert(side, bias[tile * TILE + 8 * side + unit % 32 / 4]);
@@ -196,11 +205,11 @@ fn warpgroup_kernel(
             for index in 0..all {
                 let at = first + comptime!((index / 4 * 8 + index % 2) * width + index / 2 % 2 * 8);
                 // Each element has one writer, so the order of additions is fixed.
-                gpu_asm!("red.global.add.f32 [{at}], {value};", at = in(_) &stream[at], value = in(_) read::<f32>(result(addends, index)));
+                gpu_asm!("red.global.add.f32 [{at}], {value};", at = in(_) &out_words[at], value = in(_) read::<f32>(result(addends, index)));
             }
         }
     } else {
-        write_rows(addends, &memory, &share, order, out, config);
+        write_rows(addends, &memory, &share, order, out, out_words, config);
     }
 }
 
@@ -310,20 +319,21 @@ fn multiply(weights: &Array<Quad>, address: u32, #[comptime] rows: usize) {
 
 /// A sum plus its side's addend. Of each four, two are for rows `2t` and `2t + 1` of 8 on side 0, and two on side 1.
 #[cube]
-fn result(addends: Vector<f32, Const<2>>, #[comptime] index: usize) -> f32 {
+fn result(addends: Float4, #[comptime] index: usize) -> f32 {
     let sum: f32;
     gpu_asm!("mov.f32 {sum}, sum{index};", sum = out(_) sum);
-    sum + addends.extract(comptime!(index / 2 % 2))
+    fma(sum, addends.extract(2usize), addends.extract(comptime!(index / 2 % 2)))
 }
 
 /// Transposes the results through the ring, where each row then has a run for each warp and side.
 #[cube]
 fn write_rows(
-    addends: Vector<f32, Const<2>>,
+    addends: Float4,
     memory: &Shared<[Quad]>,
     share: &Share,
     order: &[u32],
     out: &mut [Quad],
+    out_words: &mut [u32],
     #[comptime] config: Warpgroup,
 ) {
     let (task, unit) = (config.task, UNIT_POS as usize);
@@ -351,8 +361,9 @@ fn write_rows(
             let first = share.target(order, row, task) * comptime!(2 * task.tiles());
             if comptime!(task.activation.is_some()) {
                 let at = row * pitch + own / 2 * 4 + own % 2;
-                out[first + slot(run)] =
+                let product =
                     gated_run(memory[at], memory[at + 2], comptime!(task.activation.unwrap()), task.isa);
+                stage_run(out, out_words, first + run, product, config.regroups);
             } else {
                 out[first + run] = memory[row * pitch + own];
             }

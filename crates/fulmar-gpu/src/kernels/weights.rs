@@ -2,20 +2,14 @@
 
 use super::{
     Isa, Quad, TILE,
-    primitives::{
-        fma_pairs, high, low, mask_or, pack, pack_run, prefetch_words, quad, stream_quad, stream_word,
-        unpack_run, widen_half,
-    },
+    primitives::{high, low, mask_or, prefetch_words, stream_quad, stream_word, widen_half},
 };
-use crate::section::{Section, Sections, place, planes, step_field};
+use crate::section::{Section, Sections, byte_of, place, planes, step_field};
 use cubecl::prelude::*;
 use fulmar_core::{Code, Float, Layout, Quant, Scale};
 
 /// Words of shared memory in [`code_tables`].
 pub const TABLES: usize = 48;
-/// Two bf16 values of 128, whose last mantissa bit is worth 1.
-const PAIR_128: u32 = 0x4300_4300;
-const PAIR_ONE: u32 = 0x3f80_3f80;
 /// What [`field`] adds.
 const FIELD_BASE: f32 = 32768.0;
 
@@ -184,22 +178,23 @@ pub fn values(
         let nibbles = comptime!(!isa.ptx && matches!(code, Code::Int { bits: 4, .. }));
         #[unroll]
         for element in 0..8usize {
-            let which = comptime!(element % 2);
-            let pair = comptime!(4 * run + element / 2);
-            let index_in_word = comptime!(element / 2 + 4 * which);
-            let base = comptime!(if nibbles { base - 128.0 + nibble_form(index_in_word).1 } else { base });
+            let (four, byte) = comptime!((2 * run + element / 4, byte_of(element)));
+            let index_in_word = comptime!(byte / 4 + element / 4);
+            let base =
+                comptime!(if nibbles { base - FIELD_BASE + nibble_form(index_in_word).1 } else { base });
             let raw = if nibbles {
                 nibble(held[codes + run], index_in_word)
-            } else if comptime!(code.bits() == 8) {
-                byte_value(held[codes + pair / 2], comptime!(element % 4), code, isa)
             } else if comptime!(matches!(code, Code::Table(_))) {
-                let (word, bit) = comptime!(place(pair, 4));
-                tables
-                    [16 * index + (held[codes + word] >> comptime!((bit + 16 * which) as u32) & 15) as usize]
-            } else if comptime!(which == 0) {
-                low(code_pair(held, codes, pair, code, isa))
+                tables[16 * index + (held[codes + run] >> comptime!(4 * index_in_word as u32) & 15) as usize]
+            } else if comptime!(code == Code::Gf4) {
+                field(held[codes + run], comptime!(element / 2 * 3 + element % 2 * 16), 3usize, isa)
             } else {
-                high(code_pair(held, codes, pair, code, isa))
+                byte_value(
+                    code_bytes(held, codes, four, comptime!(code.bits()), isa),
+                    comptime!(element % 4),
+                    code,
+                    isa,
+                )
             };
             out[element] = fma(raw, scale * gain, fma(scale, comptime!(-base).runtime(), offset));
         }
@@ -207,81 +202,11 @@ pub fn values(
     out
 }
 
-/// [`values`] rounded to bf16, by the shortest way. PTX only.
-#[cube]
-pub fn packed(
-    held: &Array<u32>,
-    tables: &Shared<[f32]>,
-    #[comptime] at: usize,
-    #[comptime] side: usize,
-    #[comptime] run: usize,
-    #[comptime] sections: Sections,
-    #[comptime] index: usize,
-    #[comptime] isa: Isa,
-) -> Quad {
-    let section = comptime!(sections.get(index));
-    let codes = comptime!(at + side * section.side_words());
-    if comptime!(section.layout == Layout::Float(Float::Bf16)) {
-        let first = comptime!(codes + 4 * run);
-        quad(held[first], held[first + 1], held[first + 2], held[first + 3])
-    } else if comptime!(
-        section.quant().is_some_and(|quant| matches!(quant.code, Code::Int { .. } | Code::Gf4))
-    ) {
-        let code = comptime!(section.quant().unwrap().code);
-        // Centring the codes first keeps the rounding of scale and offset small beside one step. gf4's
-        // scale has so few bits that one multiplication is exact without it.
-        let (centre, zero) = comptime!(match code {
-            Code::Int { bits, zero } => (f32::from(1u8 << (bits - 1)), f32::from(zero)),
-            _ => (-128.0, 4.0),
-        });
-        let (scale, offset) = factors(held, at, side, run, section, isa);
-        let offset = if comptime!(centre == zero) {
-            offset
-        } else {
-            fma(scale, comptime!(centre - zero).runtime(), offset)
-        };
-        let scales = pack(scale, scale, isa);
-        let offsets = pack(offset, offset, isa);
-        let mut out = Quad::new(0u32);
-        #[unroll]
-        for step in 0..4usize {
-            let pair = comptime!(4 * run + step);
-            let centred = if comptime!(code.bits() == 8) {
-                // A bf16 holds 7 bits: add -128 or -256 to them, as the eighth says.
-                let bytes = held[codes + pair / 2] >> comptime!(8 * (pair % 2) as u32);
-                let rest = mask_or(bytes, 0x007f_007fu32, PAIR_128, isa);
-                fma_pairs(rest, PAIR_ONE, bytes & 0x0080_0080u32 ^ 0xc380_c380u32)
-            } else if comptime!(code == Code::Gf4) {
-                code_pair(held, codes, pair, code, isa)
-            } else {
-                let minus = comptime!(((-128.0 - centre).to_bits() >> 16) * 0x1_0001);
-                fma_pairs(code_pair(held, codes, pair, code, isa), PAIR_ONE, minus)
-            };
-            out.insert(step, fma_pairs(centred, scales, offsets));
-        }
-        out
-    } else {
-        pack_run(&values(held, tables, at, side, run, sections, index, isa), 0usize, isa)
-    }
-}
-
-/// What rounding `exact` to the bf16 run `rounded` lost.
-#[cube]
-pub fn remainder(exact: &Array<f32>, rounded: Quad, #[comptime] isa: Isa) -> Quad {
-    let mut rest = unpack_run(rounded);
-    #[unroll]
-    for element in 0..8usize {
-        rest[element] = exact[element] - rest[element];
-    }
-    pack_run(&rest, 0usize, isa)
-}
-
 /// `(base, gain)` such that a code's value is `(raw - base) * gain`; one of the two is neutral.
 pub fn raw_form(code: Code) -> (f32, f32) {
     match code {
-        Code::Int { bits: 8, zero } => (FIELD_BASE + f32::from(zero), 1.0),
-        Code::Int { zero, .. } => (128.0 + f32::from(zero), 1.0),
-        Code::Gf4 => (132.0, 1.0),
+        Code::Int { zero, .. } => (FIELD_BASE + f32::from(zero), 1.0),
+        Code::Gf4 => (FIELD_BASE + 4.0, 1.0),
         Code::E4m3 => (0.0, 256.0),
         Code::Table(_) | Code::E5m2 => (0.0, 1.0),
     }
@@ -297,7 +222,7 @@ pub fn byte_value(
 ) -> f32 {
     let which = comptime!(element % 2);
     if comptime!(matches!(code, Code::Int { .. })) {
-        field(word, comptime!(element / 2 * 8 + 16 * which), 8usize, isa)
+        field(word, comptime!(byte_of(element)), 8usize, isa)
     } else {
         let pair = word << comptime!(8 - 8 * (element / 2) as u32);
         if comptime!(code == Code::E5m2) {
@@ -326,34 +251,29 @@ fn nibble(word: u32, #[comptime] index: usize) -> f32 {
     )
 }
 
-/// A pair of codes of at most 7 bits, as bf16 values of 128 plus the code.
+/// A four of codes, a byte each.
 #[cube]
-fn code_pair(
+pub fn code_bytes(
     held: &Array<u32>,
     #[comptime] codes: usize,
-    #[comptime] pair: usize,
-    #[comptime] code: Code,
+    #[comptime] four: usize,
+    #[comptime] bits: usize,
     #[comptime] isa: Isa,
 ) -> u32 {
-    if comptime!(code == Code::Gf4) {
-        mask_or(held[codes + pair / 4] >> comptime!(3 * (pair % 4) as u32), 0x0007_0007u32, PAIR_128, isa)
+    let (first, (word, bit)) = comptime!((planes(bits)[0], place(four, planes(bits)[0])));
+    let low = shifted(held[codes + word], bit, 0usize) & comptime!(((1u32 << first) - 1) * 0x0101_0101);
+    if comptime!(first < bits) {
+        let (word, bit) = comptime!(place(four, bits - first));
+        let mask = comptime!(((1u32 << bits) - (1 << first)) * 0x0101_0101);
+        mask_or(shifted(held[codes + first + word], bit, first), mask, low, isa)
     } else {
-        let mut out = PAIR_128.runtime();
-        #[unroll]
-        for plane in 0..comptime!(planes(code.bits()).len()) {
-            let width = comptime!(planes(code.bits())[plane]);
-            let below = comptime!(plane * planes(code.bits())[0]);
-            let (word, bit) = comptime!(place(pair, width));
-            let mask = comptime!((((1u32 << width) - 1) << below) * 0x1_0001);
-            out = mask_or(shifted(held[codes + below + word], bit, below), mask, out, isa);
-        }
-        out
+        low
     }
 }
 
 /// Moves bit `from` of a word to bit `to`.
 #[cube]
-fn shifted(word: u32, #[comptime] from: usize, #[comptime] to: usize) -> u32 {
+pub fn shifted(word: u32, #[comptime] from: usize, #[comptime] to: usize) -> u32 {
     if comptime!(from >= to) {
         word >> comptime!((from - to) as u32)
     } else {
@@ -387,7 +307,7 @@ fn widen(word: u32, #[comptime] byte: usize, #[comptime] kind: Scale, #[comptime
 
 /// The scale and offset of one run. For gf4 they apply to the code minus 4.
 #[cube]
-fn factors(
+pub fn factors(
     held: &Array<u32>,
     #[comptime] at: usize,
     #[comptime] side: usize,

@@ -49,6 +49,12 @@ pub fn source(kernel: &dyn Kernel) -> Result<(String, usize, String)> {
     // `__restrict__` would let the compiler move loads ahead of the wait for the previous kernel. It is
     // also untrue, since one buffer may be passed twice.
     let mut source = compiled.source.replace("__restrict__", "");
+    if kernel.cluster() > 1 {
+        source = source.replace(
+            "__launch_bounds__",
+            &format!("__cluster_dims__({}, 1, 1) __launch_bounds__", kernel.cluster()),
+        );
+    }
     if let Some(resident) = kernel.resident() {
         let bounds = format!("__launch_bounds__({}", kernel.units());
         source = source.replace(&bounds, &format!("{bounds}, {resident}"));

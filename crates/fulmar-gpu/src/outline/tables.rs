@@ -86,6 +86,7 @@ pub fn attention_shape(attend: &Attend, pools: usize, cache: CacheFormat, target
         masked: false,
         gated: *gated,
         borrows: source.is_some(),
+        regroups: false,
         cache,
         pool: *pool,
         pools,

@@ -4,7 +4,7 @@ use super::Shape;
 use crate::kernels::{
     Quad,
     meta::{self, band},
-    primitives::{exp2, pack, pair_slot, sigmoid},
+    primitives::{exp2, high, low, pack, pair_slot, regrouped_slot, sigmoid},
 };
 use cubecl::prelude::*;
 use fulmar_core::Sight;
@@ -109,10 +109,26 @@ pub fn normaliser(table: &[Quad], head: usize, largest: f32, total: f32, #[compt
     select(all == 0.0f32, 0.0f32, 1.0f32 / all)
 }
 
-/// Stages pair `pair` of a head's result. The last head also zeroes the row's padding.
+#[cube]
+fn staged_at(pair: usize, #[comptime] shape: Shape) -> usize {
+    if shape.regroups { regrouped_slot(pair) } else { pair_slot(pair) }
+}
+
+/// The projected gates for a pair of a head's result, if there are any.
+#[cube]
+pub fn gates(projected: &[u32], row: usize, head: usize, pair: usize, #[comptime] shape: Shape) -> u32 {
+    if shape.gated {
+        projected[row * comptime!(4 * shape.input_quads()) + head * comptime!(shape.size / 2) + pair]
+    } else {
+        0u32.runtime()
+    }
+}
+
+/// Stages pair `pair` of a head's result, through its [`gates`]. The last head also zeroes the row's padding.
 #[cube]
 pub fn emit(
     out: &mut [u32],
+    gates: u32,
     row: usize,
     head: usize,
     pair: usize,
@@ -122,13 +138,17 @@ pub fn emit(
 ) {
     let pairs = comptime!(shape.size / 2);
     let at = row * comptime!(shape.output_words()) + head * pairs + pair;
-    out[pair_slot(at)] = pack(first, second, shape.isa);
+    out[staged_at(at, shape)] = if shape.gated {
+        pack(first * sigmoid(low(gates), shape.isa), second * sigmoid(high(gates), shape.isa), shape.isa)
+    } else {
+        pack(first, second, shape.isa)
+    };
     let padding = comptime!(shape.output_words() - shape.query * pairs);
     #[unroll]
     for beyond in 0..comptime!(padding.div_ceil(pairs)) {
         if head == comptime!(shape.query - 1) && beyond * pairs + pair < padding {
             let at = at + comptime!((beyond + 1) * pairs);
-            out[pair_slot(at)] = 0u32;
+            out[staged_at(at, shape)] = 0u32;
         }
     }
 }

@@ -8,7 +8,7 @@
 
 use super::{
     EMPTY, Shape,
-    band::{Band, adjusted, emit, normaliser},
+    band::{Band, adjusted, emit, gates, normaliser},
     cache::{self, KEY, VALUE},
     rotate::{has_run, head_start, own_run},
 };
@@ -41,6 +41,8 @@ pub struct Tiled {
     pub matrix: Cooperative,
     /// Rows per workgroup: 32, 64 or 128.
     pub rows: usize,
+    /// The units that share a plane's rows are that plane's, so planes need not keep in step.
+    pub local: bool,
 }
 
 impl Tiled {
@@ -53,13 +55,14 @@ impl Tiled {
     }
 }
 
-kernel!(Tiled => tiled_kernel::TiledKernel(meta, table, heads, quads, words, out), |_| UNITS);
+kernel!(Tiled => tiled_kernel::TiledKernel(meta, table, heads, projected, quads, words, out), |_| UNITS);
 
 #[cube(launch_unchecked)]
 fn tiled_kernel(
     meta: &[u32],
     table: &[Quad],
     heads: &[Quad],
+    projected: &[u32],
     quads: &mut [Quad],
     words: &[u32],
     out: &mut [u32],
@@ -154,7 +157,7 @@ fn tiled_kernel(
                 spill(&product, &mut scores, part, size);
             }
         }
-        sync_cube();
+        meet(config);
 
         let mut mine = Array::<f32>::new(each);
         let mut largest = EMPTY.runtime();
@@ -171,8 +174,20 @@ fn tiled_kernel(
                 shape,
             );
             let exponent = f32::cast_from(u32::reinterpret(scales[KEYS + key]) >> 23) - 127.0f32;
-            mine[index] =
-                select(row < band.rows && band.sees(position, first + key, shape), score + exponent, EMPTY);
+            mine[index] = score + exponent;
+        }
+        if row >= band.rows
+            || !band.sees(position, first, shape)
+            || !band.sees(position, first + KEYS - 1, shape)
+        {
+            #[unroll]
+            for index in 0..each {
+                let seen = row < band.rows && band.sees(position, first + column + index, shape);
+                mine[index] = select(seen, mine[index], EMPTY);
+            }
+        }
+        #[unroll]
+        for index in 0..each {
             largest = max(largest, mine[index]);
         }
         largest = group_max(largest, sharers);
@@ -180,7 +195,9 @@ fn tiled_kernel(
         if largest > EMPTY && largest > reference + HEADROOM {
             if reference > EMPTY {
                 factor = exp2(reference - (largest - MARGIN), shape.isa);
-                scales[comptime!(2 * KEYS)] = 1.0f32;
+                if comptime!(!config.local) {
+                    scales[comptime!(2 * KEYS)] = 1.0f32;
+                }
             }
             reference = largest - MARGIN;
         }
@@ -204,16 +221,18 @@ fn tiled_kernel(
             }
             weights[row * WEIGHT_PITCH + column / 4 + part] = Half4::cast_from(four);
         }
-        sync_cube();
+        meet(config);
 
-        if scales[comptime!(2 * KEYS)] > 0.0f32 {
+        let shrinks =
+            if config.local { plane_any(factor < 1.0f32) } else { scales[comptime!(2 * KEYS)] > 0.0f32 };
+        if shrinks {
             #[unroll]
             for round in 0..comptime!(shape.size.div_ceil(KEYS)) {
                 spill_sums(&sums, &mut scores, working, round, config);
                 for index in 0..each {
                     scores[row * SCORE_PITCH + column + index] *= factor;
                 }
-                sync_cube();
+                meet(config);
                 if working {
                     #[unroll]
                     for part in 0..comptime!(KEYS.min(shape.size - round * KEYS) / size) {
@@ -253,15 +272,9 @@ fn tiled_kernel(
         for index in range_stepped(column, column + each, 2usize) {
             if row < band.rows && round * KEYS + index < shape.size {
                 let at = row * SCORE_PITCH + index;
-                emit(
-                    out,
-                    band.first_row + row,
-                    head,
-                    (round * KEYS + index) / 2,
-                    scores[at] * factor,
-                    scores[at + 1] * factor,
-                    shape,
-                );
+                let (row, pair) = (band.first_row + row, (round * KEYS + index) / 2);
+                let gates = gates(projected, row, head, pair, shape);
+                emit(out, gates, row, head, pair, scores[at] * factor, scores[at + 1] * factor, shape);
             }
         }
     }
@@ -275,7 +288,7 @@ fn spill(matrix: &Matrix<f32>, scores: &mut Shared<[f32]>, #[comptime] part: usi
     cmma::store(to, matrix, comptime!(SCORE_PITCH as u32), MatrixLayout::RowMajor);
 }
 
-/// Puts columns `32 * round..` of the sums in `scores`, for all units to see.
+/// Puts columns `32 * round..` of the sums in `scores`, for its rows' units to see.
 #[cube]
 fn spill_sums(
     sums: &Sequence<Matrix<f32>>,
@@ -285,14 +298,24 @@ fn spill_sums(
     #[comptime] config: Tiled,
 ) {
     let size = config.matrix.size;
-    sync_cube();
+    meet(config);
     if working {
         #[unroll]
         for part in 0..comptime!(KEYS.min(config.shape.size - round * KEYS) / size) {
             spill(sums.index(comptime!(round * KEYS / size + part)), scores, part, size);
         }
     }
-    sync_cube();
+    meet(config);
+}
+
+/// A barrier between a plane and the units that share its rows.
+#[cube]
+fn meet(#[comptime] config: Tiled) {
+    if config.local {
+        sync_plane();
+    } else {
+        sync_cube();
+    }
 }
 
 /// The block of the cache that holds this unit's key, of the 32 from `first`.

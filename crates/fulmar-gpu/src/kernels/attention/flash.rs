@@ -3,7 +3,7 @@
 
 use super::{
     Shape,
-    band::{Band, emit, first_visible, normaliser},
+    band::{Band, emit, first_visible, gates, normaliser},
     cache::{self, KEY, VALUE},
     rotate::head_start,
     softmax::{Softmax, operand},
@@ -58,13 +58,14 @@ impl Flash {
     }
 }
 
-kernel!(Flash => flash_kernel::FlashKernel(meta, table, heads, quads, words, out), |_| UNITS);
+kernel!(Flash => flash_kernel::FlashKernel(meta, table, heads, projected, quads, words, out), |_| UNITS);
 
 #[cube(launch_unchecked)]
 fn flash_kernel(
     meta: &[u32],
     table: &[Quad],
     heads: &[Quad],
+    projected: &[u32],
     quads: &[Quad],
     words: &[u32],
     out: &mut [u32],
@@ -77,8 +78,9 @@ fn flash_kernel(
     let unit = UNIT_POS as usize;
     let (halved, stages, parts) = comptime!((config.halved, config.stages(), config.parts()));
     // Four warps multiply together: 64 rows from `lead`, and one part of the values.
-    let lead = 64 * if halved { CUBE_POS_Z as usize } else { unit / 128 };
-    let part = unit / 128 % parts;
+    // The broadcast tells the assembler that a warp agrees on it, so descriptors need no ordinary registers.
+    let team = plane_broadcast(UNIT_POS / 128, 0u32) as usize;
+    let (lead, part) = (64 * if halved { CUBE_POS_Z as usize } else { team }, team % parts);
     if halved && lead >= band.rows {
         terminate!();
     }
@@ -113,8 +115,7 @@ fn flash_kernel(
             copy(heads, head_start(band.first_row + own, head, shape) + run, base + (16 * to) as u32);
         }
     }
-    let queries =
-        base + (16 * (comptime!(2 * stages) + unit / 128 % stages) * comptime!(pieces * PIECE)) as u32;
+    let queries = base + (16 * (comptime!(2 * stages) + team % stages) * comptime!(pieces * PIECE)) as u32;
 
     let mut softmax = Softmax::new(head, lead + unit % 128 / 32 * 16, 1usize);
     let mut sums = filled::<f32>(0.0f32, comptime!(32 * pieces / parts));
@@ -139,9 +140,11 @@ fn flash_kernel(
             for step in 0..4usize {
                 weights[step] = operand(&scores, step, 2usize, shape);
             }
-            #[unroll]
-            for index in 0..comptime!(32 * pieces / parts) {
-                sums[index] *= factors[comptime!(index / 2 % 2)];
+            if plane_any(min(factors[0], factors[1]) < 1.0f32) {
+                #[unroll]
+                for index in 0..comptime!(32 * pieces / parts) {
+                    sums[index] *= factors[comptime!(index / 2 % 2)];
+                }
             }
             if halved {
                 tile::arrive(config.hopper);
@@ -166,10 +169,17 @@ fn flash_kernel(
     for half in 0..2usize {
         let factor = normaliser(table, head, softmax.largest[half], softmax.total(half), shape);
         if row + 8 * half < band.rows {
+            let (row, first_pair) = (band.first_row + row + 8 * half, 4 * part * runs + t);
+            // All are loaded before the first store, which a compiler would not move them past.
+            let mut own = Array::<u32>::new(runs);
+            #[unroll]
+            for run in 0..runs {
+                own[run] = gates(projected, row, head, first_pair + 4 * run, shape);
+            }
             #[unroll]
             for run in 0..runs {
                 let (x, y) = (sums[4 * run + 2 * half] * factor, sums[4 * run + 2 * half + 1] * factor);
-                emit(out, band.first_row + row + 8 * half, head, 4 * (part * runs + run) + t, x, y, shape);
+                emit(out, own[run], row, head, first_pair + 4 * run, x, y, shape);
             }
         }
     }

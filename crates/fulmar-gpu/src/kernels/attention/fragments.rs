@@ -4,12 +4,12 @@
 use super::{
     band::Band,
     cache::{self, KEY, VALUE},
-    softmax::{Softmax, four, operand, set_four},
+    softmax::{Softmax, operand},
     split::{Split, begin, first_step, key_value_head, next_step},
 };
 use crate::kernels::{
     Quad,
-    primitives::{filled, interleave, mma, mma_runs, wait},
+    primitives::{filled, four, interleave, mma, mma_runs, set_four, wait},
 };
 use cubecl::prelude::*;
 

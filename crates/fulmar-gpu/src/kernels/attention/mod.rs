@@ -43,6 +43,8 @@ pub struct Shape {
     pub gated: bool,
     /// It reads another layer's cache, and a projected row has no keys or values.
     pub borrows: bool,
+    /// Results are staged in [regrouped](super::primitives::regrouped_slot) order.
+    pub regroups: bool,
     pub cache: CacheFormat,
     pub pool: usize,
     pub pools: usize,

@@ -6,14 +6,17 @@ use super::{
     band::{Band, adjusted},
 };
 use crate::kernels::{
-    Float4, Quad,
+    Quad,
     primitives::{exp2, filled, group_max, group_sum, pack, quad},
 };
 use cubecl::prelude::*;
 
+/// How far a score may pass the one that weights are relative to. Sums then seldom need rescaling.
+const SLACK: f32 = 6.0;
+
 #[derive(CubeType)]
 pub struct Softmax {
-    /// For each of this lane's queries: its head and row, its largest score, and this lane's share of its
+    /// For each of this lane's queries: its head and row, a score near its largest, and this lane's share of its
     /// total weight.
     heads: Array<usize>,
     rows: Array<usize>,
@@ -83,6 +86,7 @@ impl Softmax {
                 largest = max(largest, scores[comptime!(index / 2 * 4 + 2 * half + index % 2)]);
             }
             largest = group_max(largest, 4usize);
+            largest = select(largest > self.largest[half] + SLACK, largest, self.largest[half]);
             factors[half] = exp2(self.largest[half] - largest, shape.isa);
             self.largest[half] = largest;
             let mut total = self.totals[half] * factors[half];
@@ -126,23 +130,4 @@ pub fn operand(
         }
     }
     out
-}
-
-/// The four sums of tile `tile`.
-#[cube]
-pub fn four(sums: &Array<f32>, #[comptime] tile: usize) -> Float4 {
-    let mut out = Float4::new(0.0f32);
-    #[unroll]
-    for index in 0..4usize {
-        out.insert(index, sums[4 * tile + index]);
-    }
-    out
-}
-
-#[cube]
-pub fn set_four(sums: &mut Array<f32>, #[comptime] tile: usize, values: Float4, #[comptime] halves: usize) {
-    #[unroll]
-    for index in 0..comptime!(2 * halves) {
-        sums[4 * tile + index] = values.extract(index);
-    }
 }

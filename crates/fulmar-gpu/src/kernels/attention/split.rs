@@ -5,7 +5,7 @@
 
 use super::{
     EMPTY, Shape,
-    band::{Band, emit, normaliser},
+    band::{Band, emit, gates, normaliser},
     cache, fragments, lanes,
     rotate::{KEY_HEAD, QUERY_HEAD, VALUE_HEAD, has_run, head_start, own_run, prepare, rotation},
 };
@@ -86,13 +86,14 @@ impl Split {
     }
 }
 
-kernel!(Split => split_kernel::SplitKernel(meta, table, heads, quads, words, partials, arrivals, out), |this| this.threads(), this.crowded.then_some(2));
+kernel!(Split => split_kernel::SplitKernel(meta, table, heads, projected, quads, words, partials, arrivals, out), |this| this.threads(), this.crowded.then_some(2));
 
 #[cube(launch_unchecked)]
 fn split_kernel(
     meta: &[u32],
     table: &[Quad],
     heads: &[Quad],
+    projected: &[u32],
     quads: &mut [Quad],
     words: &mut [u32],
     partials: &mut [f32],
@@ -107,14 +108,14 @@ fn split_kernel(
         let mut parts = Shared::<[f32]>::new_slice(comptime!(config.batch() * config.pitch()));
         if shape.isa.ptx {
             fragments::attend(meta, table, heads, quads, words, &band, &mut parts, config);
-            finish(table, partials, out, &band, parts.as_slice(), 0usize, config);
+            finish(table, projected, partials, out, &band, parts.as_slice(), 0usize, config);
         } else {
             let state = lanes::attend(meta, table, heads, quads, words, &band, config);
             for first in range_stepped(0usize, band.rows * config.share, comptime!(config.batch()).runtime())
             {
                 sync_cube();
                 lanes::share(&state, &mut parts, first, config);
-                finish(table, partials, out, &band, parts.as_slice(), first, config);
+                finish(table, projected, partials, out, &band, parts.as_slice(), first, config);
             }
         }
         if comptime!(config.merges() && config.splits > 1) {
@@ -127,7 +128,7 @@ fn split_kernel(
                 }
                 sync_cube();
                 if arrived[0] == 1 {
-                    merge_band(table, &*partials, out, &band, config);
+                    merge_band(table, projected, &*partials, out, &band, config);
                 }
             }
         }
@@ -266,6 +267,7 @@ fn combine(
 fn emit_pair(
     table: &[Quad],
     out: &mut [u32],
+    gates: u32,
     row: usize,
     head: usize,
     pair: usize,
@@ -273,7 +275,7 @@ fn emit_pair(
     #[comptime] shape: Shape,
 ) {
     let factor = normaliser(table, head, sums[2], sums[3], shape);
-    emit(out, row, head, pair, sums[0] * factor, sums[1] * factor, shape);
+    emit(out, gates, row, head, pair, sums[0] * factor, sums[1] * factor, shape);
 }
 
 /// Combines the slots of a batch of queries, in `parts` by query and slot. The result is final if
@@ -281,6 +283,7 @@ fn emit_pair(
 #[cube]
 fn finish(
     table: &[Quad],
+    projected: &[u32],
     partials: &mut [f32],
     out: &mut [u32],
     band: &Band,
@@ -294,12 +297,13 @@ fn finish(
     sync_cube();
     for item in range_stepped(UNIT_POS as usize, count * pairs, comptime!(config.threads()).runtime()) {
         let (query, pair) = (first + item / pairs, item % pairs);
-        let sums =
-            combine(parts, item / pairs * comptime!(config.pitch()), pair, 0usize, slots, slots, config);
         let row = band.first_row + query / config.share;
         let head = CUBE_POS_X as usize * config.share + query % config.share;
+        let gates = gates(projected, row, head, pair, shape);
+        let sums =
+            combine(parts, item / pairs * comptime!(config.pitch()), pair, 0usize, slots, slots, config);
         if active(band, config) == 1 {
-            emit_pair(table, out, row, head, pair, &sums, shape);
+            emit_pair(table, out, gates, row, head, pair, &sums, shape);
         } else {
             let split = (band.first / SPAN + CUBE_POS_Y as usize) % config.splits;
             let at = ((row * shape.query + head) * config.splits + split) * size;
@@ -314,7 +318,14 @@ fn finish(
 }
 
 #[cube]
-fn merge_band(table: &[Quad], partials: &[f32], out: &mut [u32], band: &Band, #[comptime] config: Split) {
+fn merge_band(
+    table: &[Quad],
+    projected: &[u32],
+    partials: &[f32],
+    out: &mut [u32],
+    band: &Band,
+    #[comptime] config: Split,
+) {
     let shape = config.shape;
     let (pairs, splits) = comptime!((shape.size / 2, config.splits));
     let first_split = band.first / SPAN % splits;
@@ -326,8 +337,9 @@ fn merge_band(table: &[Quad], partials: &[f32], out: &mut [u32], band: &Band, #[
         let row = band.first_row + item / pairs / config.share;
         let head = CUBE_POS_X as usize * config.share + item / pairs % config.share;
         let first = (row * shape.query + head) * comptime!(splits * config.partial());
+        let gates = gates(projected, row, head, item % pairs, shape);
         let sums = combine(partials, first, item % pairs, first_split, active(band, config), splits, config);
-        emit_pair(table, out, row, head, item % pairs, &sums, shape);
+        emit_pair(table, out, gates, row, head, item % pairs, &sums, shape);
     }
 }
 
@@ -335,14 +347,21 @@ fn merge_band(table: &[Quad], partials: &[f32], out: &mut [u32], band: &Band, #[
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Merge(pub Split);
 
-kernel!(Merge => merge_kernel::MergeKernel(meta, table, partials, out), |this| this.0.threads());
+kernel!(Merge => merge_kernel::MergeKernel(meta, table, projected, partials, out), |this| this.0.threads());
 
 #[cube(launch_unchecked)]
-fn merge_kernel(meta: &[u32], table: &[Quad], partials: &[f32], out: &mut [u32], #[comptime] config: Merge) {
+fn merge_kernel(
+    meta: &[u32],
+    table: &[Quad],
+    projected: &[u32],
+    partials: &[f32],
+    out: &mut [u32],
+    #[comptime] config: Merge,
+) {
     let config = comptime!(config.0);
     wait(config.shape.isa);
     let band = Band::read(meta, CUBE_POS_Z as usize, config.shape);
     if active(&band, config) > 1 {
-        merge_band(table, partials, out, &band, config);
+        merge_band(table, projected, partials, out, &band, config);
     }
 }

@@ -4,10 +4,9 @@
 //! permuted by the key's low bits: the 128-byte swizzle that `wgmma` expects and that also lets
 //! `ldmatrix` read without bank conflicts.
 
-use super::softmax::{four, set_four};
 use crate::kernels::{
     Quad,
-    primitives::{SWIZZLED_ROWS, filled, mma, read, swizzled},
+    primitives::{SWIZZLED_ROWS, filled, four, mma, read, set_four, swizzled},
 };
 use cubecl::{
     frontend::{BuildAsmExpand, InputKind, ReadValue, RegSpec},
@@ -72,27 +71,14 @@ pub fn mix(
     #[comptime] hopper: bool,
 ) {
     if hopper {
+        let pieces = comptime!(steps.div_ceil(4));
         #[unroll]
-        for piece in 0..comptime!(steps.div_ceil(4)) {
-            let mut before = Sums::new(0.0f32);
-            #[unroll]
-            for index in 0..32usize {
-                before.insert(index, sums[32 * piece + index]);
-            }
-            let mut after = Sums::new(0.0f32);
-            let tile = values + comptime!((16 * piece * PIECE) as u32);
-            value_product(
-                &mut after,
-                read::<Sums>(before),
-                tile,
-                weights[0],
-                weights[1],
-                weights[2],
-                weights[3],
-            );
-            #[unroll]
-            for index in 0..32usize {
-                sums[32 * piece + index] = after.extract(index);
+        for first in 0..comptime!(pieces.div_ceil(2)) {
+            let (tile, at) = (values + comptime!((32 * first * PIECE) as u32), comptime!(64 * first));
+            if comptime!(2 * first + 1 < pieces) {
+                mix_pieces::<Const<64>>(weights, tile, sums, at, 64usize);
+            } else {
+                mix_pieces::<Const<32>>(weights, tile, sums, at, 32usize);
             }
         }
     } else {
@@ -106,6 +92,29 @@ pub fn mix(
                 multiply_pair(weights[step], load_matrices(values + (16 * at) as u32, ".trans"), sums, pair);
             }
         }
+    }
+}
+
+/// [`mix`] for the one or two pieces whose `count` sums start at `at`.
+#[cube]
+fn mix_pieces<N: Size>(
+    weights: &Array<Quad>,
+    values: u32,
+    sums: &mut Array<f32>,
+    #[comptime] at: usize,
+    #[comptime] count: usize,
+) {
+    let mut before = Vector::<f32, N>::new(0.0f32);
+    #[unroll]
+    for index in 0..count {
+        before.insert(index, sums[at + index]);
+    }
+    let mut after = Vector::<f32, N>::new(0.0f32);
+    let before = read::<Vector<f32, N>>(before);
+    value_product::<N>(&mut after, before, values, weights[0], weights[1], weights[2], weights[3], count);
+    #[unroll]
+    for index in 0..count {
+        sums[at + index] = after.extract(index);
     }
 }
 
@@ -139,9 +148,10 @@ fn score_product(product: &mut Sums, queries: u32, keys: u32, #[comptime] steps:
             let offset = step / 4 * PIECE + step % 4 * 2;
             let mode = if step == 0 { "replace" } else { "add" };
             format!(
-                "{}{}{WGMMA} $0, a, b, {mode}, 1, 1, 0, 0;\n",
+                "{}{}{} $0, a, b, {mode}, 1, 1, 0, 0;\n",
                 describe("a", "$1", offset),
-                describe("b", "$2", offset)
+                describe("b", "$2", offset),
+                wgmma(64)
             )
         };
         BuildAsmExpand::new(statement("", (0..steps).map(step).collect()))
@@ -154,21 +164,27 @@ fn score_product(product: &mut Sums, queries: u32, keys: u32, #[comptime] steps:
 
 #[cube]
 #[allow(unused_variables)]
-fn value_product(
-    after: &mut Sums,
-    before: Sums,
+fn value_product<N: Size>(
+    after: &mut Vector<f32, N>,
+    before: Vector<f32, N>,
     values: u32,
     first: Quad,
     second: Quad,
     third: Quad,
     fourth: Quad,
+    #[comptime] count: usize,
 ) {
     intrinsic!(|scope| {
-        // `$1` is registers 32 to 63, which no one instruction can copy.
+        // `$1` is the next `count` registers, which no one instruction can copy.
         let copies: String =
-            (0..32).map(|register| format!("mov.f32 %{register}, %{};\n", register + 32)).collect();
+            (0..count).map(|register| format!("mov.f32 %{register}, %{};\n", register + count)).collect();
         let step = |step: usize| {
-            format!("{}{WGMMA} $0, ${}, b, add, 1, 1, 1;\n", describe("b", "$2", 16 * 8 * step), 3 + step)
+            format!(
+                "{}{} $0, ${}, b, add, 1, 1, 1;\n",
+                describe("b", "$2", 16 * 8 * step),
+                wgmma(2 * count),
+                3 + step
+            )
         };
         let asm = BuildAsmExpand::new(statement(&format!("/* $1 */ {copies}"), (0..4).map(step).collect()))
             .push_output(scope, &*after, RegSpec::Inferred)
@@ -186,12 +202,14 @@ fn value_product(
     })
 }
 
-const WGMMA: &str = "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16";
+fn wgmma(columns: usize) -> String {
+    format!("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.bf16.bf16")
+}
 
 /// Sets a descriptor for the tile `offset` quads past an address: 1,024 bytes between groups of 8 rows,
-/// with the 128-byte swizzle.
+/// with the 128-byte swizzle, and a piece between groups of 64 columns.
 fn describe(descriptor: &str, address: &str, offset: usize) -> String {
-    let (leading, upper) = (1 << 16, SWIZZLED_ROWS);
+    let (leading, upper) = (PIECE << 16, SWIZZLED_ROWS);
     format!(
         "bfe.u32 low, {address}, 4, 14; add.u32 low, low, {}; mov.b64 {descriptor}, {{low, {upper}}};\n",
         offset + leading
