@@ -6,7 +6,8 @@
 use super::{
     Float4, Isa, Kernel, Quad, TILE, kernel,
     multiply::{
-        Term, add_term, land, lane_rows, lift, over_warps, pitch, settle_sums, share_sums, tile_sums,
+        Records, land, lane_row, lane_rows, lift, multiply, over_warps, pitch, settle_sums, share_sums,
+        tile_sums,
     },
     primitives::{filled, pack, pack_run, pair_slot, publish, published, release, sigmoid, unpack_run, wait},
     project::{Tiling, activate},
@@ -81,6 +82,12 @@ impl Expert {
     fn slab(&self, index: usize) -> (usize, usize) {
         let set = index / self.tiling.tiles;
         (set * self.sections.tiles() / 2 + index % self.tiling.tiles, set * (self.sections.len() - 1))
+    }
+
+    fn records(&self, stage: usize) -> Records {
+        let (Self { isa, sections, rows, .. }, tiles, stride) = (*self, self.slabs(), self.sections.held());
+        let (section, first) = ([0, self.slab(tiles - 1).1], stage * tiles * stride);
+        Records { isa, sections, section, first, stride, tiles, rows, gathers: false }
     }
 
     /// Quads of input that are copied to shared memory.
@@ -222,9 +229,7 @@ fn expert_kernel(
         let mut sources = Array::<usize>::new(comptime!(lane_rows(config.isa, config.rows)));
         #[unroll]
         for x in 0..comptime!(lane_rows(config.isa, config.rows)) {
-            // Rows past the last repeat it.
-            let row =
-                if isa.ptx { min(8 * x + unit % 32 / 4, count - 1) } else { min(x.runtime(), count - 1) };
+            let row = lane_row(x, count, isa);
             sources[x] = pair_at(order, first + row, sorted) / comptime!(if gates { config.ways } else { 1 });
         }
         sweep(quads, words, tile, &mut held, &tables, input, &sources, &mut partial, config);
@@ -295,7 +300,7 @@ pub fn sweep(
         for stage in 0..depth {
             let chunk = UNIT_POS as usize / 32 % warps + (round * depth + stage) * warps;
             if comptime!(chunks % (warps * depth) == 0).runtime() || chunk < chunks {
-                multiply(&*held, tables, input, sources, chunk, &mut sums, stage, config);
+                multiply(&*held, tables, input, sources, chunk, &mut sums, comptime!(config.records(stage)));
             }
             if comptime!(rounds > 1) {
                 fetch_stage(quads, words, tile, chunk + depth * warps, held, stage, config);
@@ -358,42 +363,6 @@ fn fetch_stage(
             let at = comptime!((stage * config.slabs() + slab) * config.sections.held());
             let section = comptime!(config.sections.get(index));
             fetch(quads, words, tile + offset, chunk, UNIT_POS as usize % 32, held, at, section, config.isa);
-        }
-    }
-}
-
-/// Adds one chunk's products.
-#[cube]
-fn multiply(
-    held: &Array<u32>,
-    tables: &Shared<[f32]>,
-    input: &[Quad],
-    sources: &Array<usize>,
-    chunk: usize,
-    sums: &mut Array<f32>,
-    #[comptime] stage: usize,
-    #[comptime] config: Expert,
-) {
-    let (isa, sections, inputs) =
-        comptime!((config.isa, config.sections, lane_rows(config.isa, config.rows)));
-    #[unroll]
-    for run in 0..4usize {
-        let mut xs = Array::<Quad>::new(inputs);
-        let mut widened = Sequence::<Array<f32>>::new();
-        #[unroll]
-        for x in 0..inputs {
-            xs[x] = input
-                [(sources[x] * comptime!(sections.chunks()) + chunk) * 16 + 4 * run + UNIT_POS as usize % 4];
-            if !isa.ptx {
-                widened.push(unpack_run(xs[x]));
-            }
-        }
-        #[unroll]
-        for slab in 0..comptime!(config.slabs()) {
-            let (section, record) =
-                comptime!((config.slab(slab).1, (stage * config.slabs() + slab) * sections.held()));
-            let term = comptime!(Term { isa, sections, section, record, run, tile: slab, inputs });
-            add_term(held, tables, &xs, &widened, sums, term);
         }
     }
 }

@@ -1,40 +1,96 @@
-//! The innermost product, which projections and experts share: one run of a tile's weights times a few rows.
+//! The innermost product, which projections and experts share: one chunk of a few tiles times a few rows.
 
 use super::{
     Float4, Isa, Quad, TILE,
     pairs::{packed, regain, remainder},
-    primitives::{dot_run, group_sum, mma_runs},
+    primitives::{dot_run, group_sum, mma_runs, unpack_run},
+    steering::fence_registers,
     weights::values,
 };
 use crate::section::{Section, Sections};
 use cubecl::prelude::*;
 use fulmar_core::{Float, Layout};
 
-/// Which weights: a run of the record that starts at word `record` of those held, in section `section`.
-/// `tile` numbers their sums, and each lane has `inputs` rows.
+/// The records of one chunk among the words that a lane holds: `tiles` of them from word `first` on, `stride` apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Term {
+pub struct Records {
     pub isa: Isa,
     pub sections: Sections,
-    pub section: usize,
-    pub record: usize,
-    pub run: usize,
-    pub tile: usize,
-    pub inputs: usize,
+    /// Of the first half of the tiles, and of the rest.
+    pub section: [usize; 2],
+    pub first: usize,
+    pub stride: usize,
+    pub tiles: usize,
+    /// Of input.
+    pub rows: usize,
+    /// All of the input is loaded before any is used. The assembler would sooner save registers.
+    pub gathers: bool,
+}
+
+/// Which of `count` rows this lane reads as its input `x`. Rows past the last repeat it, which costs no traffic.
+#[cube]
+pub fn lane_row(#[comptime] x: usize, count: usize, #[comptime] isa: Isa) -> usize {
+    min(if isa.ptx { 8 * x + UNIT_POS as usize % 32 / 4 } else { x.runtime() }, count - 1)
+}
+
+/// Adds one chunk's products with the rows `sources` of the input.
+#[cube]
+pub fn multiply(
+    held: &Array<u32>,
+    tables: &Shared<[f32]>,
+    input: &[Quad],
+    sources: &Array<usize>,
+    chunk: usize,
+    sums: &mut Array<f32>,
+    #[comptime] records: Records,
+) {
+    let (inputs, group) =
+        comptime!((lane_rows(records.isa, records.rows), if records.gathers { 4 } else { 1 }));
+    let mut all = Array::<Quad>::new(comptime!(4 * inputs));
+    #[unroll]
+    for run in 0..4usize {
+        if comptime!(run % group == 0) {
+            #[unroll]
+            for at in comptime!(run * inputs)..comptime!((run + group) * inputs) {
+                let row = sources[comptime!(at % inputs)] * comptime!(records.sections.chunks());
+                all[at] = input[(row + chunk) * 16 + comptime!(at / inputs * 4) + UNIT_POS as usize % 4];
+            }
+            if records.gathers {
+                fence_registers();
+            }
+        }
+        let mut xs = Array::<Quad>::new(inputs);
+        let mut widened = Sequence::<Array<f32>>::new();
+        #[unroll]
+        for x in 0..inputs {
+            xs[x] = all[run * inputs + x];
+            if !records.isa.ptx {
+                widened.push(unpack_run(xs[x]));
+            }
+        }
+        #[unroll]
+        for tile in 0..records.tiles {
+            add_term(held, tables, &xs, &widened, sums, tile, run, records);
+        }
+    }
 }
 
 /// With matrix units it takes `xs`, and each input has four sums in `mma`'s layout. Otherwise it takes
 /// `widened`, and each has a sum for either side that covers only this lane's columns.
 #[cube]
-pub fn add_term(
+fn add_term(
     held: &Array<u32>,
     tables: &Shared<[f32]>,
     xs: &Array<Quad>,
     widened: &Sequence<Array<f32>>,
     sums: &mut Array<f32>,
-    #[comptime] term: Term,
+    #[comptime] tile: usize,
+    #[comptime] run: usize,
+    #[comptime] records: Records,
 ) {
-    let Term { isa, sections, section, record, run, tile, inputs } = comptime!(term);
+    let Records { isa, sections, section, first, stride, tiles, rows, .. } = comptime!(records);
+    let (section, record, inputs) =
+        comptime!((section[2 * tile / tiles], first + tile * stride, lane_rows(isa, rows)));
     if isa.ptx {
         let upper = packed(held, tables, record, 0usize, run, sections, section, isa);
         let lower = packed(held, tables, record, 1usize, run, sections, section, isa);

@@ -6,11 +6,12 @@
 use super::{
     Float4, Isa, Kernel, Quad, Real, TILE, kernel,
     multiply::{
-        Term, add_term, land, lane_rows, lift, over_warps, pitch, settle_sums, share_sums, tile_sums,
+        Records, land, lane_row, lane_rows, lift, multiply, over_warps, pitch, settle_sums, share_sums,
+        tile_sums,
     },
     pairs::packed,
-    primitives::{filled, pack, pair_slot, release, sigmoid, unpack_run, wait},
-    steering::{fence_registers, pinned},
+    primitives::{filled, pack, pair_slot, release, sigmoid, wait},
+    steering::pinned,
     stream::{inverse_size, stage_pair},
     weights::{code_tables, fetch, holds, prefetch},
 };
@@ -41,7 +42,7 @@ pub struct Project {
     /// The next weights are fetched before the product, which takes a copy of the last. Depth cannot do that where
     /// using one load waits for all that have been issued, as on NVIDIA's Vulkan.
     pub doubled: bool,
-    /// All of a chunk's input is loaded before any is used. The assembler would sooner save registers.
+    /// As in [`Records`].
     pub gathers: bool,
 }
 
@@ -99,6 +100,22 @@ impl Project {
     fn unpacked(&self, section: usize) -> usize {
         let worthwhile = self.rounds(section) == 1 && self.sections.get(section).quant().is_some();
         if worthwhile { self.unpacked } else { 0 }
+    }
+
+    fn records(&self, index: usize, stage: usize) -> Records {
+        let Self { isa, rows, gathers, tiling: Tiling { tiles, .. }, .. } = *self;
+        let sections = if stage < self.unpacked(index) { self.sections.as_bf16() } else { self.sections };
+        let stride = sections.get(index).held();
+        Records {
+            isa,
+            sections,
+            section: [index; 2],
+            first: stage * tiles * stride,
+            stride,
+            tiles,
+            rows,
+            gathers,
+        }
     }
 
     fn most_rows(&self) -> usize {
@@ -218,6 +235,11 @@ fn project_kernel(
 
     let near = land(&row, lifted, units);
 
+    let mut sources = Array::<usize>::new(comptime!(lane_rows(isa, config.rows)));
+    #[unroll]
+    for x in 0..comptime!(lane_rows(isa, config.rows)) {
+        sources[x] = first_row + lane_row(x, live, isa);
+    }
     let per_tile = comptime!(tile_sums(isa, config.rows));
     let mut sums = filled::<f32>(0.0f32, comptime!(tiles * per_tile));
     #[unroll]
@@ -252,18 +274,17 @@ fn project_kernel(
                             }
                         } else if in_range(chunk, index, config) {
                             let rows = if config.lone { near.as_slice() } else { input };
-                            if comptime!(stage < config.unpacked(index)) {
-                                let plain = comptime!(Project { sections: sections.as_bf16(), ..config });
-                                multiply(
-                                    &ready, &tables, rows, first_row, live, chunk, &mut sums, stage, index,
-                                    plain,
-                                );
-                            } else {
-                                multiply(
-                                    &current, &tables, rows, first_row, live, chunk, &mut sums, stage, index,
-                                    config,
-                                );
-                            }
+                            let weights =
+                                if comptime!(stage < config.unpacked(index)) { &ready } else { &current };
+                            multiply(
+                                weights,
+                                &tables,
+                                rows,
+                                &sources,
+                                chunk,
+                                &mut sums,
+                                comptime!(config.records(index, stage)),
+                            );
                         }
                     }
                 }
@@ -393,60 +414,6 @@ fn addends(
         if comptime!(config.output == Output::Residual) {
             out[index] += stream[row * features + feature + index];
             out[2 + index] = vectors[feature + comptime!(usize::from(config.bias) * features + index)];
-        }
-    }
-}
-
-/// Adds one chunk's products to `sums`.
-///
-/// With matrix units, each tile has four sums per 8 rows, in `mma`'s layout. Otherwise it has two per
-/// row, one for each side, which cover only this lane's columns.
-#[cube]
-fn multiply(
-    held: &Array<u32>,
-    tables: &Shared<[f32]>,
-    input: &[Quad],
-    first_row: usize,
-    live: usize,
-    chunk: usize,
-    sums: &mut Array<f32>,
-    #[comptime] stage: usize,
-    #[comptime] index: usize,
-    #[comptime] config: Project,
-) {
-    let (isa, sections, inputs) =
-        comptime!((config.isa, config.sections, lane_rows(config.isa, config.rows)));
-    let (tiles, lane) = (config.tiling.tiles, UNIT_POS as usize % 32);
-    let mut all = Array::<Quad>::new(comptime!(4 * inputs));
-    let group = comptime!(if config.gathers { 4usize } else { 1 });
-    #[unroll]
-    for run in 0..4usize {
-        if comptime!(run % group == 0) {
-            #[unroll]
-            for at in comptime!(run * inputs)..comptime!((run + group) * inputs) {
-                // Rows past the last repeat it, which costs no extra memory traffic.
-                let (own, x) = comptime!((at / inputs, at % inputs));
-                let row = first_row + min(if isa.ptx { 8 * x + lane / 4 } else { x.runtime() }, live - 1);
-                all[at] = input[(row * comptime!(sections.chunks()) + chunk) * 16 + 4 * own + lane % 4];
-            }
-            if config.gathers {
-                fence_registers();
-            }
-        }
-        let mut xs = Array::<Quad>::new(inputs);
-        let mut widened = Sequence::<Array<f32>>::new();
-        #[unroll]
-        for x in 0..inputs {
-            xs[x] = all[run * inputs + x];
-            if !isa.ptx {
-                widened.push(unpack_run(xs[x]));
-            }
-        }
-        #[unroll]
-        for tile in 0..tiles {
-            let record = comptime!(config.record(index, stage, tile));
-            let term = comptime!(Term { isa, sections, section: index, record, run, tile, inputs });
-            add_term(held, tables, &xs, &widened, sums, term);
         }
     }
 }
