@@ -92,8 +92,8 @@ impl<'a> Timer<'a> {
         let (warm, mut runs) = (Instant::now(), Vec::new());
         let wakes = matches!(self.model.device.backend, "vulkan" | "metal");
         while runs.len() < repeats {
-            let run = self.run(case)?;
-            runs.extend((!wakes || warm.elapsed() > WAKING).then_some(run));
+            let counts = !wakes || warm.elapsed() > WAKING;
+            runs.extend(Some(self.run(case)?).filter(|_| counts));
         }
 
         let median = |time: fn(&Run) -> Duration| {

@@ -108,7 +108,7 @@ fn one_wave(
     Tiling { warps, tiles, depth }: Tiling,
 ) -> Option<(usize, usize)> {
     let (sets, held) = (Project::sets_for(output), sections.usual_held());
-    let groups = (Project::busy_tiles(sections, output) / tiles).div_ceil(target.processors);
+    let groups = Project::busy_tiles(sections, output).div_ceil(tiles * target.processors);
     let (needed, most) =
         (tiles * depth * held + 22, (REGISTERS / (groups * 32 * sets * warps) / 8 * 8).min(128));
     let enough = warps * depth * (1 + usize::from(is_wide(target, sections))) >= sections.chunks();

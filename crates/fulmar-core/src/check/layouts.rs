@@ -61,6 +61,7 @@ fn layouts() -> impl Iterator<Item = (&'static str, Layout)> {
         ("affine5", Quant::affine(5, 128, Float::F16)),
         ("affine6", Quant::affine(6, 32, Float::F32)),
         ("affine8", Quant::affine(8, 64, Float::Bf16)),
+        ("affine8-f16", Quant::affine(8, 64, Float::F16)),
         ("e4m3-blocks", Quant::fp8(Code::E4m3, 128)),
         ("e4m3-rows", Quant::fp8(Code::E4m3, Quant::WHOLE_ROW)),
         ("e5m2", Quant::fp8(Code::E5m2, Quant::WHOLE_ROW)),

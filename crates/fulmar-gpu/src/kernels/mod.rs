@@ -8,7 +8,8 @@
 //!   need planes of at least 8 units.
 //! - A *run* is 8 consecutive elements, which as bf16 fill one [`Quad`].
 //! - Matrix inputs are *staged*: bf16 rows padded with zeros to a multiple of [`CHUNK`], with the
-//!   runs of each chunk in [`slot`](primitives::slot) order.
+//!   runs of each chunk in [`slot`](primitives::slot) order, or for `wgmma` in
+//!   [regrouped](primitives::regrouped_slot) order.
 //! - Sums use explicit `fma` in a fixed order, so that variants for different row counts agree
 //!   bit for bit.
 

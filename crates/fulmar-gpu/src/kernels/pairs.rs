@@ -10,7 +10,7 @@ use super::{
 };
 use crate::section::{Section, Sections, place, planes};
 use cubecl::prelude::*;
-use fulmar_core::{Code, Float, Layout, Quant};
+use fulmar_core::{Code, Float, Layout, Quant, Scale};
 
 /// The power of two that tiny weights fall short by. Scales up to 2^26 then stay finite.
 const SHORTFALL: i32 = 32;
@@ -30,7 +30,10 @@ enum Tiny {
 }
 
 fn tiny(section: Section) -> Option<Tiny> {
-    match section.quant()?.code {
+    let Quant { code, offset, scale, .. } = section.quant()?;
+    match code {
+        // Rounding such an offset to bf16 would move its group by up to half a step.
+        Code::Int { bits: 8, .. } if offset && scale != Scale::Float(Float::Bf16) => None,
         Code::Int { .. } => Some(Tiny::Integer),
         Code::E4m3 => Some(Tiny::Float { to: 4, power: 120 }),
         Code::E5m2 => Some(Tiny::Float { to: 5, power: 112 }),

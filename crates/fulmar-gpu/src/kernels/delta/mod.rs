@@ -1,7 +1,7 @@
 //! Gated delta nets, in three passes: convolve, sweep and finish. Plain decoding has all three in one launch.
 //!
 //! The columns of a head's matrix do not interact, so 8 units keep one in registers through all of a segment's
-//! rows. Only they exchange anything per row, and rounding does not depend on where a segment starts.
+//! rows, and exchange nothing with others. Prefill on matrix units sweeps whole blocks instead, in [`chunked`].
 //!
 //! A layer's slot holds its *strips* of 16 columns, and then a ring of *records*: the projected rows of the last
 //! `taps - 1` settled tokens and of any tentative ones.
