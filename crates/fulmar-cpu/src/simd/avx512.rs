@@ -20,7 +20,7 @@ impl<const BF16: bool> Avx512<BF16> {
 impl<const BF16: bool> Simd for Avx512<BF16> {
     type Vector = __m512;
 
-    const FLOAT_STREAMS: usize = 2;
+    const FLOAT_STREAMS: usize = if BF16 { 2 } else { 1 };
     const ROOMY: bool = true;
     const BF16: bool = BF16;
     const UNSIGNED_WEIGHTS: bool = true;

@@ -36,6 +36,10 @@ struct Pass {
 }
 
 impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
+    /// Chunks in a segment. Widened bf16 is as quick to read as paired, so it too needs that many bytes to
+    /// repay the summing.
+    const SEGMENT: usize = SEGMENT * Self::BLOCK * if S::ROOMY && Self::WIDENS_BF16 { 2 } else { 1 };
+
     pub fn dot_products(self, input: &Input, mut patch: Patch) {
         let (rows, chunks) = (patch.rows.len(), self.matrix.cols.div_ceil(Self::CHUNK_COLUMNS));
         let end = self.matrix.rows.min(patch.feature + patch.width);
@@ -51,8 +55,13 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
         patch.out[..rows * patch.width].fill(0.0);
         for first in (patch.feature..end).step_by(step) {
             let mut ahead = self.bytes.as_ptr().wrapping_add((first + band) * self.stride + AHEAD);
-            for start in (0..chunks).step_by(SEGMENT * Self::BLOCK) {
-                let chunks = start..chunks.min(start + SEGMENT * Self::BLOCK);
+            if small {
+                // Features read in each step. The same share of the next patch is touched.
+                let count = if pairs { 2 } else { FEATURES };
+                self.touch_pages(patch.feature + patch.width + (first - patch.feature) / step * count, count);
+            }
+            for start in (0..chunks).step_by(Self::SEGMENT) {
+                let chunks = start..chunks.min(start + Self::SEGMENT);
                 if gap > 1 {
                     // At its end, a stream goes on in the next patch.
                     let at = (first - patch.feature) * self.stride + start * Self::CHUNK_BYTES + AHEAD;
@@ -76,6 +85,16 @@ impl<S: Simd, const ELEMENT: u8> Kernel<'_, S, ELEMENT> {
                     ahead = pass.ahead;
                 }
             }
+        }
+    }
+
+    /// Fetches a line from each page of some features. A mapped file has small pages, whose addresses
+    /// take longer to translate than ordinary fetching leads by.
+    fn touch_pages(self, feature: usize, count: usize) {
+        const PAGE: usize = 4096;
+        let start = (feature * self.stride).next_multiple_of(PAGE);
+        for at in (start..(feature + count) * self.stride).step_by(PAGE) {
+            prefetch(self.bytes.as_ptr().wrapping_add(at));
         }
     }
 
