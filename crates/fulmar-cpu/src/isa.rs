@@ -53,11 +53,13 @@ impl Isa {
     }
 
     /// A router turns the smallest error before it into other experts, so a mixture whose experts were
-    /// not quantised does without products that round to bf16.
+    /// not quantised does without products that round to bf16. A drafter has no say, as it must not change
+    /// a reply.
     pub(crate) fn for_plan(self, plan: &Plan) -> Self {
         let exact =
             |op: &Op| matches!(op, Op::Experts(all) if matches!(all.up.weights.layout, Layout::Float(_)));
-        if self == Self::Avx512Bf16 && plan.ops.iter().any(exact) { Self::Avx512 } else { self }
+        let [own, _] = plan.stages(false);
+        if self == Self::Avx512Bf16 && plan.ops[own].iter().any(exact) { Self::Avx512 } else { self }
     }
 }
 

@@ -45,6 +45,8 @@ const MAX_THREADS: usize = 1024;
 pub struct Cpu {
     /// An unusable choice is reported when the device is used.
     isa: Result<Isa, String>,
+    /// Whether those kernels were asked for, and so run every model.
+    named: bool,
     threads: usize,
     name: String,
     pool: Arc<Pool>,
@@ -54,17 +56,24 @@ impl Cpu {
     /// Uses the fastest kernels, or those that `FULMAR_CPU_KERNELS` names. Without a count of threads
     /// there is one per physical core; there are at least 1 and at most 1,024.
     pub fn new(threads: Option<usize>) -> Self {
-        let isa = match std::env::var_os(ISA_VARIABLE).filter(|name| !name.is_empty()) {
+        let name = std::env::var_os(ISA_VARIABLE).filter(|name| !name.is_empty());
+        let isa = match &name {
             Some(name) => name.to_string_lossy().parse().map_err(|error| format!("{ISA_VARIABLE}: {error}")),
             None => Ok(Isa::available().next().unwrap_or(Isa::Portable)),
         };
         let threads = threads.unwrap_or_else(host::cores).clamp(1, MAX_THREADS);
-        Self { isa, threads, name: host::processor_name(), pool: Arc::new(Pool::new(threads)) }
+        Self {
+            isa,
+            named: name.is_some(),
+            threads,
+            name: host::processor_name(),
+            pool: Arc::new(Pool::new(threads)),
+        }
     }
 
     /// Uses the given kernels instead. If the processor lacks them, the device refuses all work.
     pub fn with_isa(self, isa: Isa) -> Self {
-        Self { isa: isa.to_string().parse(), ..self }
+        Self { isa: isa.to_string().parse(), named: true, ..self }
     }
 
     fn isa(&self) -> Result<Isa, DeviceError> {
@@ -93,7 +102,8 @@ impl Device for Cpu {
         progress: Progress,
     ) -> Result<Box<dyn Executor>, DeviceError> {
         let host = (self.pool.clone(), self.info());
-        dispatch!(self.isa()?.for_plan(plan), |s| Run::load(s, host, plan, options, progress)
+        let isa = if self.named { self.isa()? } else { self.isa()?.for_plan(plan) };
+        dispatch!(isa, |s| Run::load(s, host, plan, options, progress)
             .and_then(|run| run.with_choices(plan, &options.choices))
             .map(|run| Box::new(run) as Box<dyn Executor>))
     }

@@ -116,7 +116,9 @@ impl<'a> Loader<'a> {
         if let Draft::Model(name) = &options.draft {
             match self.read_draft(name, &files, options)? {
                 fulmar_models::Draft::Model(small) => {
-                    draft = Some((name, self.place(&small, None, context, options)?))
+                    // Memory that deferred weights will take still looks free.
+                    let options = Options { defer: false, ..options.clone() };
+                    draft = Some((name, self.place(&small, None, context, &options)?))
                 }
                 fulmar_models::Draft::Drafter(own) => drafter = Some(own),
             }

@@ -2,8 +2,8 @@
 
 use crate::{devices, fixtures};
 use fulmar_core::{
-    Capacity, Description, Device, Drafter, Executor, Float, Guessing, LoadOptions, Matrix, PAGE, Phase,
-    Pick, Picked, Plan, Sampling, Segment, Slots, Step, Token, random::Random, reference::Reference,
+    Capacity, Description, Device, Drafter, Executor, Float, Guessing, Layout, LoadOptions, Matrix, Op, PAGE,
+    Phase, Pick, Picked, Plan, Sampling, Segment, Slots, Step, Token, random::Random, reference::Reference,
 };
 use fulmar_engine::{Constraint, Engine, Job, Output, Settings, Stream, lower_with};
 use safetensors::SafeTensors;
@@ -332,4 +332,27 @@ fn sampling_with_drafts_keeps_the_distribution() {
     // With 15 degrees of freedom, chance exceeds 37.7 once in a thousand times.
     let chi_squared = counts.iter().map(term).sum::<f32>() - DRAWS as f32;
     assert!(chi_squared < 37.7, "{chi_squared}");
+}
+
+#[test]
+fn float_experts_in_a_head_do_not_change_a_quantised_models_logits_on_the_cpu() {
+    let (fixture, path) = (Fixture::open("heads/qwen3.5-moe"), fixtures().join("drafters/heads/qwen3.5-moe"));
+    let options = fulmar_models::Options { quantize: Some(fulmar::Format::Q8_0), ..Default::default() };
+    let model = fulmar_models::load(path.to_str().unwrap(), &options, &|_| ()).unwrap().description;
+    let [plain, drafting] = [None, Some(&fixture.drafter)].map(|drafter| {
+        let plan = lower_with(&model, drafter);
+        let floats =
+            |op: &Op| matches!(op, Op::Experts(all) if matches!(all.up.weights.layout, Layout::Float(_)));
+        assert_eq!(plan.ops.iter().any(floats), drafter.is_some());
+        let mut executor =
+            fulmar_cpu::Cpu::new(Some(1)).load(&plan, &LoadOptions::new(CONTEXT), &|_, _| ()).unwrap();
+        let segment = Segment {
+            tokens: (0..20).map(Token::Known).collect(),
+            pages: vec![vec![0]; plan.pools.len()],
+            picks: vec![Pick { row: 19, logits: true, ..Pick::default() }],
+            ..Segment::default()
+        };
+        run(&mut *executor, Step::new(Phase::Prefill, vec![segment])).remove(0).logits.unwrap()
+    });
+    assert_eq!(plain, drafting);
 }

@@ -6,6 +6,7 @@ use crate::{devices, read};
 use fulmar_core::{
     CacheFormat, Device, Executor, Layout, LoadOptions, Op, PAGE, Phase, Pick, Plan, Segment, Step, Token,
 };
+use fulmar_cpu::{Cpu, Isa};
 use safetensors::SafeTensors;
 use std::{
     fs,
@@ -147,10 +148,16 @@ fn logits_match_in_prefill_and_cached_decoding() {
 #[test]
 fn the_cpu_runs_a_mixture_of_float_experts_almost_exactly() {
     let fixture = &Fixture::open(&crate::fixtures().join("families/granite-moe.expected.safetensors"))[0];
-    let [default, bf16] = [CacheFormat::default(), CacheFormat::Bf16].map(|cache| {
+    let error = |cpu: Cpu, cache| {
         let options = LoadOptions { cache, ..LoadOptions::new(fixture.tokens.len()) };
-        let mut executor = fulmar_cpu::Cpu::new(Some(1)).load(&fixture.plan, &options, &|_, _| ()).unwrap();
+        let mut executor = cpu.load(&fixture.plan, &options, &|_, _| ()).unwrap();
         fixture.errors(&mut *executor).into_iter().fold(0.0, f64::max)
-    });
-    assert!(default < 0.0004 && bf16 > 0.0004, "{default}, {bf16}");
+    };
+    let cpu = || Cpu::new(Some(1));
+    assert!(error(cpu(), CacheFormat::Auto) < 0.0004);
+    assert!(error(cpu(), CacheFormat::Bf16) > 0.0004);
+    // Kernels that are asked for by name are used.
+    for isa in Isa::available() {
+        assert_eq!(error(cpu().with_isa(isa), CacheFormat::Auto) > 0.0004, isa == Isa::Avx512Bf16, "{isa}");
+    }
 }
