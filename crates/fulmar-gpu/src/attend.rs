@@ -73,12 +73,30 @@ impl Attention {
         }
         let (queries, [share, splits, lanes]) = (queries(shape), [0, 1, 2].map(|knob| values[knob]));
         Self::Split(
-            Split { shape, share, rows: queries / share, splits, fused: false, lanes, crowded: false },
+            Split {
+                shape,
+                share,
+                rows: queries / share,
+                cuts: 1,
+                splits,
+                fused: false,
+                lanes,
+                crowded: false,
+            },
             target.processors,
         )
     }
 
-    /// The most rows that a band may have.
+    /// The most rows that a band may have, for a model's layers. In prefill [`Split`] can cut longer bands, so a layer
+    /// whose heads are too large for the other kernels does not hold those to its few rows.
+    pub fn band_rows(target: &Target, shapes: impl Iterator<Item = Shape>, phase: Phase) -> usize {
+        let all = shapes.map(|shape| Self::new(target, shape, phase));
+        let (cutting, others): (Vec<_>, Vec<_>) =
+            all.partition(|own| phase == Phase::Prefill && matches!(own, Self::Split(..)));
+        others.iter().map(Self::rows).min().or(cutting.iter().map(Self::rows).max()).unwrap_or(1)
+    }
+
+    /// The most rows that a workgroup takes.
     pub fn rows(&self) -> usize {
         match self {
             Self::Flash(_) => Flash::ROWS,
@@ -90,7 +108,10 @@ impl Attention {
     /// For bands of at most `rows` rows. With `fused` they have one, which is not in the cache yet.
     pub fn narrowed(self, rows: usize, fused: bool) -> Self {
         if let Self::Split(split, processors) = self {
-            Self::Split(Split { rows, fused, ..split }, processors)
+            Self::Split(
+                Split { rows: rows.min(split.rows), cuts: rows.div_ceil(split.rows), fused, ..split },
+                processors,
+            )
         } else {
             self
         }
@@ -131,7 +152,7 @@ impl Attention {
                 let small = split.shape.isa.ptx && split.queries() <= 8 && split.shape.size <= 128;
                 work.push(launch(
                     Split { crowded: small && blocks * splits * bands > processors, ..split },
-                    [blocks, splits, bands],
+                    [blocks, splits, bands * split.cuts],
                     &[meta, table, heads, heads, cache, cache, partials, arrivals, out],
                 ));
                 if splits > 1 && !split.merges() {

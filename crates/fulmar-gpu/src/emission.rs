@@ -300,8 +300,9 @@ fn cooperative_kernels_fit_desktop_cards() {
 #[test]
 fn older_cuda_devices_have_kernels() {
     emit(Some("sm_86"), Isa { ptx: true, ..Isa::default() }, Products::Narrow, (99 << 10, 1024), |_| {
-        let experts = check::all().into_iter().filter(|case| case.name == "experts/rows-q4_k");
-        check::quick().into_iter().chain(experts).collect()
+        let more = ["experts/rows-q4_k", "attention/mixed-heads"];
+        let more = check::all().into_iter().filter(|case| more.contains(&case.name.as_str()));
+        check::quick().into_iter().chain(more).collect()
     });
     emit(Some("sm_75"), Isa::default(), Products::Narrow, (64 << 10, 1024), |_| check::quick());
 }

@@ -55,8 +55,7 @@ pub struct Session {
 }
 
 fn band_rows(target: &Target, layers: &Layers) -> (usize, usize) {
-    let rows =
-        |phase| layers.attends().map(|shape| Attention::new(target, shape, phase).rows()).min().unwrap_or(1);
+    let rows = |phase| Attention::band_rows(target, layers.attends(), phase);
     (rows(Phase::Decode), rows(Phase::Prefill))
 }
 

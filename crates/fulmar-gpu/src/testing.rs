@@ -62,6 +62,7 @@ const SAMPLE: &[&str] = &[
     "attention/edges",
     "attention/long",
     "attention/options",
+    "attention/mixed-heads",
     "attention/window-100",
     "attention/cache-q8-rolling",
     "attention/heads-5:1x80",

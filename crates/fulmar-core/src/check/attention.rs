@@ -29,6 +29,7 @@ pub fn cases() -> Vec<Case> {
         case("window-300", layer(Heads { window: Some(300), ..plain() }), long),
         case("options", with_options(), short),
         case("two-pools", two_pools(), edges),
+        case("mixed-heads", mixed_heads(), short),
     ];
     for (query, key_value, size) in
         [(3, 3, 16), (5, 1, 80), (2, 1, 96), (16, 2, 128), (2, 1, 256), (2, 2, 512)]
@@ -66,6 +67,13 @@ fn with_options() -> Plan {
 fn two_pools() -> Plan {
     let gentle = Heads { scale: 0.125, ..heads(4, 2, 64) };
     let layers = [gentle.clone(), Heads { window: Some(20), ..gentle.clone() }, gentle];
+    layers.into_iter().fold(Model::new(WIDTH), |model, heads| model.attention(heads, [BF16; 4])).finish()
+}
+
+/// As in Gemma 4, where a device may need a different kernel for each layer.
+fn mixed_heads() -> Plan {
+    let gentle = |size: usize| Heads { scale: (size as f32).sqrt().recip(), ..heads(2, 1, size) };
+    let layers = [gentle(64), Heads { window: Some(20), ..gentle(512) }, gentle(512)];
     layers.into_iter().fold(Model::new(WIDTH), |model, heads| model.attention(heads, [BF16; 4])).finish()
 }
 

@@ -42,6 +42,22 @@ impl Band {
         }
     }
 
+    /// Part `index` of those of `rows` rows. It may have none.
+    pub fn part(&self, index: usize, #[comptime] rows: usize, #[comptime] shape: Shape) -> Band {
+        let skipped = min(index * rows, self.rows);
+        let (rows, position) = (min(self.rows - skipped, rows), self.position + skipped);
+        Band {
+            first_row: self.first_row + skipped,
+            rows,
+            position,
+            dropped: self.dropped,
+            table: self.table,
+            first: first_visible(position, shape),
+            last: if comptime!(shape.sight == Sight::Segment) { self.last } else { position + rows - 1 },
+            mask: self.mask,
+        }
+    }
+
     /// The nearest key that is safe to read. Kernels read it in place of a hidden one, so that they
     /// never multiply an unwritten value by a zero weight.
     pub fn nearest(&self, key: usize) -> usize {

@@ -33,6 +33,8 @@ pub struct Split {
     pub share: usize,
     /// The most rows in a band.
     pub rows: usize,
+    /// In prefill, where other layers may take longer bands: the parts that each of those is cut into.
+    pub cuts: usize,
     pub splits: usize,
     /// Bands have one row, and the kernel does the work of [`Append`](super::rotate::Append) itself.
     pub fused: bool,
@@ -103,7 +105,17 @@ fn split_kernel(
 ) {
     let shape = config.shape;
     release(shape.isa);
-    let band = Band::read(meta, CUBE_POS_Z as usize, shape);
+    let listed = Band::read(meta, CUBE_POS_Z as usize / config.cuts, shape);
+    let band = if comptime!(config.cuts > 1) {
+        listed.part(CUBE_POS_Z as usize % config.cuts, config.rows, shape)
+    } else {
+        listed
+    };
+    if comptime!(config.cuts > 1) {
+        if band.rows == 0 {
+            terminate!();
+        }
+    }
     if (CUBE_POS_Y as usize) < active(&band, config) {
         let mut parts = Shared::<[f32]>::new_slice(comptime!(config.batch() * config.pitch()));
         if shape.isa.ptx {
