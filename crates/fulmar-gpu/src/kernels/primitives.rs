@@ -366,6 +366,24 @@ pub fn set_four(sums: &mut Array<f32>, #[comptime] tile: usize, values: Float4, 
     }
 }
 
+/// Adds to tile `tile` of `sums`, with one half of a quad as the second operand. PTX only.
+#[cube]
+pub fn add_product(
+    first: Quad,
+    second: Quad,
+    #[comptime] half: usize,
+    sums: &mut Array<f32>,
+    #[comptime] tile: usize,
+) {
+    let product = mma(
+        first,
+        second.extract(comptime!(2 * half)),
+        second.extract(comptime!(2 * half + 1)),
+        four(&*sums, tile),
+    );
+    set_four(sums, tile, product, 2usize);
+}
+
 /// Transposes an 8 x 8 matrix of which lane `4g + t` holds pair `t` of row `g`. PTX only.
 #[cube]
 pub fn transposed(pair: u32) -> u32 {

@@ -176,8 +176,9 @@ impl BlockType {
             match self.steps {
                 Steps::None => {}
                 Steps::Biased(planes) => {
-                    let biased = Vec::from_iter(scales.iter().map(|step| step.wrapping_add(32)));
-                    planes.iter().for_each(|plane| (plane.pack)(plane, block, size, &biased));
+                    let biased = &mut [0; 16][..groups];
+                    biased.iter_mut().zip(scales).for_each(|(biased, step)| *biased = step.wrapping_add(32));
+                    planes.iter().for_each(|plane| (plane.pack)(plane, block, size, biased));
                 }
                 Steps::Bytes(at) => block[at..][..groups].copy_from_slice(scales),
                 Steps::Nibbles => (0..groups).for_each(|i| block[i] = scales[i] | offsets[i] << 4),

@@ -6,7 +6,7 @@
 
 use crate::kernels::{
     Quad,
-    primitives::{SWIZZLED_ROWS, filled, four, mma, read, set_four, swizzled},
+    primitives::{SWIZZLED_ROWS, add_product, filled, read, swizzled},
 };
 use cubecl::{
     frontend::{BuildAsmExpand, InputKind, ReadValue, RegSpec},
@@ -129,10 +129,7 @@ fn load_matrices(address: u32, #[comptime] transpose: &str) -> Quad {
 fn multiply_pair(a: Quad, b: Quad, sums: &mut Array<f32>, #[comptime] pair: usize) {
     #[unroll]
     for which in 0..2usize {
-        let tile = comptime!(2 * pair + which);
-        let product =
-            mma(a, b.extract(comptime!(2 * which)), b.extract(comptime!(2 * which + 1)), four(&*sums, tile));
-        set_four(sums, tile, product, 2usize);
+        add_product(a, b, which, sums, comptime!(2 * pair + which));
     }
 }
 

@@ -15,8 +15,8 @@ use crate::kernels::{
     Float4, Quad, kernel,
     meta::{self, segment},
     primitives::{
-        filled, four, group_sum, mma, mma_runs, pack, pack_run, prefetch_line, release, set_four, transposed,
-        wait,
+        add_product, filled, four, group_sum, mma, mma_runs, pack, pack_run, prefetch_line, release,
+        set_four, transposed, wait,
     },
     steering::fence_registers,
 };
@@ -361,24 +361,6 @@ fn element_at(slot: u32, strip: usize, #[comptime] index: usize, #[comptime] del
     let (column, t) = (UNIT_POS as usize % 32 / 4 + comptime!(index / 2 % 2 * 8), UNIT_POS as usize % 4);
     let (step, lane) = (comptime!(index / 16 * 2) + t / 2, t % 2 * 4 + comptime!(index / 4 % 4));
     state_at(slot, strip, 8 * column + lane, delta) + (2 * step + comptime!(index % 2)) * SWEEPERS
-}
-
-/// Adds to tile `tile` of `sums`, with one half of a quad as the second operand.
-#[cube]
-fn add_product(
-    first: Quad,
-    second: Quad,
-    #[comptime] half: usize,
-    sums: &mut Array<f32>,
-    #[comptime] tile: usize,
-) {
-    let product = mma(
-        first,
-        second.extract(comptime!(2 * half)),
-        second.extract(comptime!(2 * half + 1)),
-        four(&*sums, tile),
-    );
-    set_four(sums, tile, product, 2usize);
 }
 
 /// Loads keys and queries as [`Solve`] held them.
